@@ -1,0 +1,64 @@
+PYTHON ?= python3
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/infer-ops
+WORKERS ?= 2
+NEWEST_TRITON := 3.9.0
+BUILDER_VERSION := 0.16.2
+
+PY := .venv/bin/python
+ENV := .venv/.installed
+TRITON_DIR := $(CACHE)/triton-$(NEWEST_TRITON)-$(shell $(or $(wildcard $(PY)),$(PYTHON)) -c 'import sys; print(sys.implementation.cache_tag)')
+BUILDER_DIR := $(CACHE)/kernel-builder-$(BUILDER_VERSION)
+BUILDER ?= $(BUILDER_DIR)/bin/kernel-builder
+USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.toml)=$(CURDIR)/build"
+# A build needs only the standard library, except on Python 3.10, which has no TOML parser.
+BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
+
+.PHONY: build venv demo bench test test-compile lint check-builder check-flake publish
+
+build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
+	$(BUILD_PY) tools/build.py
+
+venv: $(ENV)
+
+demo: $(ENV) build
+	$(USE_BUILD) $(PY) examples/generate.py $(ARGS)
+
+bench: $(ENV) build
+	$(USE_BUILD) $(PY) -m benchmarks.run $(ARGS)
+
+test: $(ENV)
+	$(PY) -m pytest -n $(WORKERS) -m "not compile_matrix" $(ARGS)
+
+test-compile: $(ENV) $(TRITON_DIR)
+	$(PY) -m pytest -n $(WORKERS) -m compile_matrix $(ARGS)
+	PYTHONPATH="$(TRITON_DIR)" $(PY) -m pytest -n $(WORKERS) -m compile_matrix $(ARGS)
+
+lint: $(ENV)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+check-builder: $(ENV) $(BUILDER)
+	$(PY) tools/check_builder.py "$(BUILDER)"
+
+check-flake:
+	@command -v nix-instantiate >/dev/null || { echo "check-flake needs Nix (on Debian: apt-get install nix-bin)" >&2; exit 1; }
+	nix-instantiate --store dummy:// --parse flake.nix >/dev/null
+
+publish: $(ENV)
+	$(PY) tools/publish.py $(ARGS)
+
+$(ENV): requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit("infer-ops needs Python 3.10 or later: set PYTHON" if sys.version_info < (3, 10) else 0)'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	$(PY) -m pip install -r requirements-dev.txt
+	touch $@
+
+$(TRITON_DIR): | $(ENV)
+	rm -rf "$@.partial"
+	$(PY) -m pip install --no-deps --target "$@.partial" triton==$(NEWEST_TRITON)
+	mv "$@.partial" "$@"
+
+$(BUILDER_DIR)/bin/kernel-builder:
+	@command -v cargo >/dev/null || { echo "check-builder needs Rust's cargo: see https://rustup.rs" >&2; exit 1; }
+	cargo install --locked hf-kernel-builder --version $(BUILDER_VERSION) --root "$(BUILDER_DIR)"

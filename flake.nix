@@ -1,0 +1,19 @@
+{
+  description = "infer-ops: inference kernels in Triton and Gluon";
+
+  inputs.kernel-builder.url = "github:huggingface/kernels";
+
+  outputs =
+    { self, kernel-builder }:
+    kernel-builder.lib.genKernelFlakeOutputs {
+      inherit self;
+      path = ./.;
+      # pytest imports every test module before it selects the kernels_ci set.
+      pythonCheckInputs =
+        ps: with ps; [
+          hypothesis
+          numpy
+          transformers
+        ];
+    };
+}

@@ -1,0 +1,173 @@
+"""A small Hugging Face Hub on loopback: enough of the HTTP API to publish and download kernel repos."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+
+def read_tree(folder, prefix=""):
+    return {prefix + p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def blob_id(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+class Repo:
+    def __init__(self):
+        self.commits = {}  # commit id -> {path: bytes}
+        self.branches = {}  # name -> commit id
+        self.commit("main", {})
+
+    def commit(self, branch, files):
+        """Makes `files` the whole content of `branch`."""
+        listing = sorted((path, blob_id(data)) for path, data in files.items())
+        sha = blob_id(repr((self.branches.get(branch), listing)).encode())
+        self.commits[sha], self.branches[branch] = dict(files), sha
+        return sha
+
+    def resolve(self, revision):
+        return revision if revision in self.commits else self.branches[revision]
+
+    def files(self, revision):
+        return self.commits[self.resolve(revision)]
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves `repos` while it is open as a context manager, and logs each request in `requests`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}
+        self.requests = []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+    def add_build(self, repo_id, build, version=1):
+        self.repos.setdefault(repo_id, Repo()).commit(f"v{version}", read_tree(build, "build/"))
+
+    @contextmanager
+    def as_endpoint(self, cache):
+        """Points this process at this Hub and at a cache of its own, until the block ends."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("KERNELS_CACHE", str(cache))
+            patch.delenv("LOCAL_KERNELS", raising=False)
+            # huggingface_hub reads its variables once, at import.
+            template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, self.url)
+            patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            patch.setattr(constants, "ENDPOINT", self.url)
+            patch.setattr(constants, "HF_HUB_OFFLINE", False)
+            patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+            patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+            yield
+
+
+class Handler(BaseHTTPRequestHandler):
+    REPO = r"/(?:api/)?kernels/([^/]+/[^/]+)/(refs|tree|resolve|branch|preupload|commit)(?:/([^/]+))?(?:/(.*))?"
+
+    def route(self):
+        url = urlsplit(self.path)
+        self.server.requests.append(f"{self.command} {url.path}")
+        self.query = parse_qs(url.query.lower())
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if url.path == "/api/repos/create":
+            return self.create_repo()
+        if url.path == "/api/validate-yaml":
+            return self.reply({"errors": [], "warnings": []})
+        match = re.fullmatch(self.REPO, url.path)
+        if not match:
+            return self.missing("EntryNotFound")
+        repo_id, action, revision, path = (unquote(group or "") for group in match.groups())
+        repo = self.server.repos.get(repo_id)
+        if repo is None:
+            return self.missing("RepoNotFound")
+        if action not in ("refs", "branch") and revision not in repo.branches | repo.commits:
+            return self.missing("RevisionNotFound")
+        getattr(self, f"on_{action}")(repo, revision, path)
+
+    do_GET = do_HEAD = do_POST = route
+
+    def create_repo(self):
+        request = json.loads(self.body)
+        if request.get("type") != "kernel":
+            return self.reply({"error": "this Hub holds only kernel repos"}, status=400)
+        repo_id = f"{request['organization']}/{request['name']}"
+        status = 409 if repo_id in self.server.repos else 200
+        self.server.repos.setdefault(repo_id, Repo())
+        self.reply({"url": f"{self.server.url}/kernels/{repo_id}"}, status=status)
+
+    def on_refs(self, repo, revision, path):
+        branches = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": sha} for b, sha in repo.branches.items()]
+        self.reply({"branches": branches, "tags": [], "converts": []})
+
+    def on_tree(self, repo, revision, path):
+        prefix = f"{path}/" if path else ""
+        entries = {}
+        for name, data in repo.files(revision).items():
+            if not name.startswith(prefix):
+                continue
+            child = prefix + name.removeprefix(prefix).split("/")[0]
+            if child != name and self.query.get("recursive") != ["true"]:
+                entries[child] = {"type": "directory", "path": child, "oid": blob_id(child.encode())}
+            else:
+                entries[name] = {"type": "file", "path": name, "oid": blob_id(data), "size": len(data)}
+        if path and not entries:
+            return self.missing("EntryNotFound")
+        self.reply(list(entries.values()))
+
+    def on_resolve(self, repo, revision, path):
+        data = repo.files(revision).get(path)
+        if data is None:
+            return self.missing("EntryNotFound")
+        self.reply(data, headers={"ETag": f'"{blob_id(data)}"', "X-Repo-Commit": repo.resolve(revision)})
+
+    def on_branch(self, repo, branch, path):
+        if branch in repo.branches:
+            return self.reply({"error": f"{branch} exists"}, status=409)
+        repo.branches[branch] = repo.branches["main"]
+        self.reply({})
+
+    def on_preupload(self, repo, branch, path):
+        files = json.loads(self.body)["files"]
+        self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+
+    def on_commit(self, repo, branch, path):
+        files = dict(repo.files(branch))
+        for line in map(json.loads, self.body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        sha = repo.commit(branch, files)
+        repo_url = self.server.url + self.path.removeprefix("/api").split("/commit/")[0]
+        self.reply({"commitOid": sha, "commitUrl": f"{repo_url}/commit/{sha}"})
+
+    def missing(self, code):
+        self.reply({"error": code}, status=404, headers={"X-Error-Code": code})
+
+    def reply(self, body, status=200, headers=None):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(data), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def log_message(self, *args):
+        pass
