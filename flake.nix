@@ -13,6 +13,7 @@
         ps: with ps; [
           hypothesis
           numpy
+          scipy
           transformers
         ];
     };
