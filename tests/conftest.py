@@ -17,6 +17,7 @@ import importlib
 import importlib.util
 import os
 import pkgutil
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -119,6 +120,20 @@ def repo_id(build_dir, monkeypatch):
     """The repo's name, for code that calls `get_kernel` itself, here or in a subprocess: it gets the loaded build."""
     monkeypatch.setenv("LOCAL_KERNELS", f"{REPO_ID}={build_dir}")
     return REPO_ID
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of what building, installing and publishing read, which the test may change."""
+    copy = tmp_path / "checkout"
+    ignore = shutil.ignore_patterns("__pycache__", "_ops.py")
+    for folder in ("torch-ext", "kernel-src", "tools", "benchmarks"):
+        if (ROOT / folder).is_dir():
+            shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=ignore)
+    for pattern in ("*.toml", "*.md", "LICENSE", "Makefile", ".gitignore"):
+        for path in ROOT.glob(pattern):
+            shutil.copy(path, copy)
+    return copy
 
 
 @pytest.fixture(params=["eager", pytest.param("gpu", marks=pytest.mark.gpu) if HAS_GPU else "interpreter"])

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -22,7 +23,8 @@ def blob_id(data):
 
 
 class Repo:
-    def __init__(self):
+    def __init__(self, private=False):
+        self.private = private
         self.commits = {}  # commit id -> {path: bytes}
         self.branches = {}  # name -> commit id
         self.commit("main", {})
@@ -49,6 +51,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.requests = []
+        self.read_only = False
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -60,6 +63,12 @@ class Hub(ThreadingHTTPServer):
 
     def add_build(self, repo_id, build, version=1):
         self.repos.setdefault(repo_id, Repo()).commit(f"v{version}", read_tree(build, "build/"))
+
+    def environment(self, home, **variables):
+        """The environment of a subprocess that knows only this Hub, and none of the user's caches or tokens."""
+        own = ("HF_", "HUGGING", "KERNELS_", "LOCAL_KERNELS", "INFER_OPS_REPO", "PYTEST_")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(own)}
+        return inherited | {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"} | variables
 
     @contextmanager
     def as_endpoint(self, cache):
@@ -85,6 +94,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(f"{self.command} {url.path}")
         self.query = parse_qs(url.query.lower())
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command == "POST" and self.server.read_only:
+            return self.reply({"error": "no write access"}, status=403)
         if url.path == "/api/repos/create":
             return self.create_repo()
         if url.path == "/api/validate-yaml":
@@ -108,7 +119,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "this Hub holds only kernel repos"}, status=400)
         repo_id = f"{request['organization']}/{request['name']}"
         status = 409 if repo_id in self.server.repos else 200
-        self.server.repos.setdefault(repo_id, Repo())
+        self.server.repos.setdefault(repo_id, Repo(private=request.get("visibility") == "private"))
         self.reply({"url": f"{self.server.url}/kernels/{repo_id}"}, status=status)
 
     def on_refs(self, repo, revision, path):

@@ -7,7 +7,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class OpsModuleHook(BuildHookInterface[Any, Any]):
+class OpsModuleHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         module = Path(self.root, "tools", "ops_module.py")
         if version == "editable":
