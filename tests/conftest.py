@@ -50,6 +50,10 @@ COMPILE_TIMEOUT_SECONDS = 1800
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    # Triton 3.6's interpreter does this in every loop. It is why requirements-dev.txt holds NumPy below 2.4.
+    config.addinivalue_line(
+        "filterwarnings", "ignore:Conversion of an array:DeprecationWarning:triton.runtime.interpreter"
+    )
 
     no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     os.environ["no_proxy"] = f"{no_proxy},127.0.0.1" if no_proxy else "127.0.0.1"
