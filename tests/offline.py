@@ -1,0 +1,58 @@
+"""Compiles the kernels that calls would launch, for a card that is not there. It needs Triton's interpreter off."""
+
+import importlib
+from contextlib import contextmanager
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import create_function_from_signature
+
+# name: target, cores, bytes of shared memory that a program may use
+CARDS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 108, 166_912),
+    "sm_86": (GPUTarget("cuda", 86, 32), 82, 101_376),
+    "sm_89": (GPUTarget("cuda", 89, 32), 128, 101_376),
+    "sm_90": (GPUTarget("cuda", 90, 32), 132, 232_448),
+    "sm_100": (GPUTarget("cuda", 100, 32), 148, 232_448),
+    "sm_120": (GPUTarget("cuda", 120, 32), 170, 101_376),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 65_536),
+}
+
+
+class Launch:
+    """One intercepted launch, specialised as Triton would specialise it."""
+
+    def __init__(self, target, kernel, programs, arguments, options):
+        self.target, self.kernel, self.programs = target, kernel, programs
+        self.name = f"{kernel.fn.__module__.split('._device.')[1]}.{kernel.fn.__name__}"
+        self.backend, self.keywords = make_backend(target), {"enable_fp_fusion": True, **options}
+        binder = create_function_from_signature(kernel.signature, kernel.params, self.backend)
+        self.bound = binder(*arguments, **self.keywords)
+        self.variant = f"{self.name} {self.bound[1]} {self.bound[2]}"
+
+    def compile(self):
+        options, signature, constants, attributes = self.kernel._pack_args(self.backend, self.keywords, *self.bound)
+        source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(self.kernel, signature, constants, attributes)
+        return triton.compile(source, target=self.target, options=options.__dict__)
+
+
+@contextmanager
+def pretend(ops, card):
+    """Sends CPU tensors down the GPU's path. Yields the list of launches, none of which runs."""
+    target, cores, shared = CARDS[card]
+    runtime, dispatch = (importlib.import_module(f"{ops.__name__}.{name}") for name in ("_launch.runtime", "_dispatch"))
+    launches = []
+
+    def launch(kernel, programs, device, *arguments, **options):
+        launches.append(Launch(target, kernel, programs, arguments, options))
+
+    limits = runtime.Card(target.arch if target.backend == "cuda" else 0, cores, shared)
+    with (
+        mock.patch.object(runtime, "launch", launch),
+        mock.patch.object(runtime, "card", lambda device: limits),
+        mock.patch.object(dispatch, "uses_triton", lambda tensor: True),
+    ):
+        yield launches

@@ -1,0 +1,1 @@
+"""The portable attention kernel, and the kernels that merge its states."""

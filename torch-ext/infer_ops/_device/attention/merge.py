@@ -1,0 +1,118 @@
+"""Merges `(out, lse)` states. Empty states are left out rather than weighted by 0, since they may hold NaN."""
+
+import triton
+import triton.language as tl
+
+from ..specs import View
+from .keys import row_starts
+from .softmax import FLOOR, LN_2, LOG2_E
+
+
+@triton.jit
+def _weight(lse: tl.tensor, peak: tl.tensor, BASE2: tl.constexpr) -> tl.tensor:
+    return tl.exp2(lse - peak if BASE2 else (lse - peak) * LOG2_E)
+
+
+@triton.jit
+def _finish(peak: tl.tensor, total: tl.tensor, BASE2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    divisor = tl.where(total == 0, 1.0, total)
+    lse = peak + (tl.log2(divisor) if BASE2 else tl.log2(divisor) * LN_2)
+    return 1 / divisor, tl.where(total == 0, float("-inf"), lse)
+
+
+@triton.jit
+def _weighted(rows: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return tl.where(weight == 0, 0.0, rows.to(tl.float32) * weight)
+
+
+@triton.jit(do_not_specialize=["row_count"], do_not_specialize_on_alignment=["lse", "a_lse", "b_lse", "keep"])
+def merge_pair(
+    out: View,
+    lse: tl.tensor,
+    a: View,
+    a_lse: tl.tensor,
+    b: View,
+    b_lse: tl.tensor,
+    keep: tl.tensor | None,
+    row_count: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BASE2: tl.constexpr,
+) -> None:
+    """`out` may be `a`. Tokens whose `keep` is 0 are not written."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head, zero = row // HEADS, row % HEADS, tl.full([], 0, tl.int32)
+    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    valid = row < row_count
+    if keep is not None:
+        valid &= tl.load(keep + token, valid, 0) != 0
+    inside = valid & (column < DIM)
+    a_rows = tl.load(row_starts(a, zero, token, head) + column, inside, 0.0)
+    b_rows = tl.load(row_starts(b, zero, token, head) + column, inside, 0.0)
+    a_level = tl.load(a_lse + row, valid, 0.0).to(tl.float32)
+    b_level = tl.load(b_lse + row, valid, 0.0).to(tl.float32)
+    peak = tl.maximum(tl.maximum(a_level, b_level), FLOOR)
+    a_weight, b_weight = _weight(a_level, peak, BASE2), _weight(b_level, peak, BASE2)
+    normaliser, level = _finish(peak, a_weight + b_weight, BASE2)
+    merged = _weighted(a_rows, a_weight * normaliser) + _weighted(b_rows, b_weight * normaliser)
+    tl.store(row_starts(out, zero, token, head) + column, merged, inside)
+    tl.debug_barrier()  # in place, every thread must have read the old LSE
+    tl.store(lse + row, level, valid)
+
+
+@triton.jit(
+    do_not_specialize=["states", "row_count", "tokens", "batch", "lses_state", "lses_token", "lses_head"],
+    do_not_specialize_on_alignment=["lse", "lses", "cu_seqlens"],
+)
+def merge_stack(
+    out: View,
+    lse: tl.tensor | None,
+    outs: View,  # [state, B * T, H, Dv]
+    lses: tl.tensor,
+    lses_state: tl.tensor,
+    lses_token: tl.tensor,
+    lses_head: tl.tensor,
+    states: tl.tensor,
+    row_count: tl.tensor,
+    tokens: tl.tensor,
+    cu_seqlens: tl.tensor | None,  # if given, tokens outside its span are left alone
+    batch: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    STATES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BASE2: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Works on blocks `[ROWS, STATES, COLUMNS]`, so that a few rows with many states still fill the card."""
+    BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    token, head = row // HEADS, row % HEADS
+    column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    valid = row < row_count
+    if cu_seqlens is not None:
+        valid &= (token >= tl.load(cu_seqlens)) & (token < tl.load(cu_seqlens + batch))
+    target = row_starts(out, token // tokens, token % tokens, head)
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    peak, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
+    for first in range(0, states, STATES):
+        state = (first + tl.arange(0, STATES)).to(tl.int64)[None, :]
+        present = valid[:, None] & (state < states)
+        starts = row_starts(outs, state, token[:, None], head[:, None])
+        block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
+        at = (token * lses_token + head * lses_head)[:, None] + state * lses_state
+        levels = tl.load(lses + at, present, float("-inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(levels, 1))
+        weights, decay = _weight(levels, new_peak[:, None], BASE2), _weight(peak, new_peak, BASE2)
+        acc = _weighted(acc, decay[:, None]) + tl.sum(_weighted(block, weights[:, :, None]), 1)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+
+    normaliser, level = _finish(peak, total, BASE2)
+    tl.store(target[:, None] + column[None, :], acc * normaliser[:, None], valid[:, None] & (column < DIM))
+    if lse is not None:
+        tl.store(lse + row, level, valid & (tl.program_id(0) % BLOCKS == 0))

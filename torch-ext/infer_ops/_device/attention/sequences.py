@@ -1,0 +1,63 @@
+"""Finds a tile's sequence and that sequence's keys. Scalar code only, so that Gluon kernels can call it too.
+
+Every length read here is clamped: a bad value gives a wrong result, never an access outside a tensor.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _read(pointer: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(pointer), 0), limit).to(tl.int32)
+
+
+@triton.jit
+def find_queries(
+    slot: tl.tensor,
+    cu_seqlens: tl.tensor | None,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A slot's sequence, that sequence's first token and token count, and the slot's tile in it.
+
+    Packed sequence s owns the slots from `first token * GROUP // ROWS + s + 1` on: enough for its tiles, and found by
+    bisection with no table. Its last slots may be idle. The tokens before and after all sequences count as the
+    sequences -1 and `batch`.
+    """
+    if cu_seqlens is None:
+        tiles = (tokens * GROUP + ROWS - 1) // ROWS
+        sequence, start, count, tile = slot // tiles, slot * 0, tokens, slot % tiles
+    else:
+        sequence, highest = slot * 0 - 1, batch
+        start, end = slot * 0, tokens
+        while sequence < highest:
+            middle = (sequence + highest + 1) >> 1
+            first = _read(cu_seqlens + middle, tokens)
+            reached = first * GROUP // ROWS + middle < slot
+            sequence, start = tl.where(reached, middle, sequence), tl.where(reached, first, start)
+            highest, end = tl.where(reached, highest, middle - 1), tl.where(reached, end, first)
+        count, tile = end - start, slot - (start * GROUP // ROWS + sequence + 1)
+    return sequence, start, count, tile
+
+
+@triton.jit
+def find_keys(
+    sequence: tl.tensor,
+    cu_seqlens: tl.tensor | None,
+    starts: tl.tensor | None,
+    lengths: tl.tensor | None,
+    capacity: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a sequence's cached keys start, and how many there are."""
+    start, end = sequence * 0, capacity
+    if cu_seqlens is not None:
+        start, end = _read(cu_seqlens + sequence, capacity), _read(cu_seqlens + sequence + 1, capacity)
+    if starts is not None:
+        start = tl.minimum(start + _read(starts + sequence, capacity), capacity)
+    count = tl.maximum(end - start, 0)
+    if lengths is not None:
+        count = tl.minimum(count, _read(lengths + sequence, capacity))
+    return start, count

@@ -1,0 +1,48 @@
+"""The online softmax state of a tile, with logits in units of log 2."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+# A finite start for the running maximum: hidden keys then weigh exp2(-inf), not exp2(nan).
+FLOOR = tl.constexpr(-1e38)
+
+
+class State(NamedTuple):
+    acc: Any  # the sum of weights times values
+    peak: Any  # the largest logit so far, whose weight is 1
+    total: Any  # the sum of weights
+
+
+@triton.jit
+def start(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> State:
+    peak = tl.full([ROWS], FLOOR, tl.float32)
+    return State(tl.zeros([ROWS, COLUMNS], tl.float32), peak, tl.zeros([ROWS], tl.float32))
+
+
+@triton.jit
+def update(state: State, logits: tl.tensor, v: tl.tensor) -> State:
+    acc, peak, total = state
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    weights = tl.exp2(logits - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+    return State(acc, new_peak, total * decay + tl.sum(weights, 1))
+
+
+@triton.jit
+def add_sink(state: State, sink: tl.tensor) -> State:
+    acc, peak, total = state
+    new_peak = tl.maximum(peak, sink)
+    decay = tl.exp2(peak - new_peak)
+    return State(acc * decay[:, None], new_peak, total * decay + tl.exp2(sink - new_peak))
+
+
+@triton.jit
+def finish(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What to multiply `acc` by, and the natural LSE."""
+    divisor = tl.where(total == 0, 1.0, total)
+    return 1 / divisor, tl.where(total == 0, float("-inf"), (peak + tl.log2(divisor)) * LN_2)

@@ -1,0 +1,1 @@
+"""The warp-specialised attention kernel for Hopper, in Gluon."""

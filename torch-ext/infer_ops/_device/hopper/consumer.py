@@ -1,0 +1,126 @@
+"""A warpgroup that owns 64 rows of each tile. It issues QK of one block and PV of the last before it waits for either.
+
+Blocks run from the diagonal backwards, so only the first one or two need a mask.
+"""
+
+from ..attention.softmax import FLOOR, LN_2
+from . import schedule, transfers
+from .schedule import Work
+from .transfers import Ring
+from .versions import Buffer, Descriptor, barrier, gl, jit, mma, mma_wait, tma_store_wait
+
+ROWS = gl.constexpr(64)
+
+
+@jit
+def _hide(scores: gl.tensor, visible: gl.tensor) -> gl.tensor:
+    """`visible` counts the keys of this block that each row sees."""
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+    return gl.where(column[None, :] < visible[:, None], scores, float("-inf"))
+
+
+@jit
+def _as_operand(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Weights cross a loop's back edge in fp32: 16-bit ones would be unpacked and packed again there."""
+    OPERAND: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=weights.type.layout, k_width=2)
+    if weights.dtype == gl.int32:
+        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [weights], DTYPE, is_pure=True, pack=2)
+    return gl.convert_layout(weights.to(DTYPE), OPERAND)
+
+
+@jit
+def _pack(weights: gl.tensor, DTYPE: gl.constexpr, ON: gl.constexpr) -> gl.tensor:
+    if ON:
+        KIND: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
+        ASM: gl.constexpr = "cvt.rn." + KIND + ".f32 $0, $3, $2; mov.b32 $1, 0;"
+        weights = gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [weights], gl.int32, is_pure=True, pack=2)
+    return weights
+
+
+@jit
+def _step(
+    state: gl.tuple, q: Buffer, k_ring: Ring, v_ring: Ring, use: gl.tensor, scale: gl.tensor, visible: gl.tensor | None
+) -> tuple[gl.tensor, ...]:
+    acc, weights, peak, total = state
+    PACKED: gl.constexpr = weights.dtype == gl.int32
+    p = _as_operand(weights, q.dtype)
+    unused = gl.zeros_like(weights, dtype=gl.float32)
+    qk = mma(q, transfers.acquire(k_ring, use).permute((1, 0)), unused, use_acc=False, is_async=True)
+    pv = mma(p, transfers.acquire(v_ring, use - 1), acc, is_async=True)
+    scores = mma_wait(1, deps=[qk])
+    transfers.release(k_ring, use)
+    if visible is not None:
+        scores = _hide(scores, visible)
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    weights = gl.exp2(scores * scale - new_peak[:, None])
+    decay = gl.exp2(peak - new_peak)
+    total = total * decay + gl.sum(weights, 1)
+    # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
+    acc, p = mma_wait(0, deps=[pv, p])
+    transfers.release(v_ring, use - 1)
+    return acc * decay[:, None], _pack(weights, q.dtype, PACKED), new_peak, total
+
+
+@jit
+def consume(
+    work: Work,
+    q_ring: Ring,
+    k_ring: Ring,
+    v_ring: Ring,
+    staging: Buffer,
+    out: Descriptor,
+    lse: gl.tensor | None,
+    scale: gl.tensor,
+    HALF: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    KEYS: gl.constexpr = SPEC.keys
+    V_DIM: gl.constexpr = SPEC.v_dim
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, KEYS, 16])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=MMA, k_width=2)
+    row = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, MMA))
+    q_use, use = gl.to_tensor(HALF), gl.to_tensor(0)
+    for turn in range(schedule.rounds(work)):
+        item = schedule.item(work, turn, SPEC)
+        if item.q_first < item.q_end:
+            q = transfers.acquire(q_ring, q_use)
+            if SPEC.q_registers:
+                q = q.load(OPERAND)
+                barrier()
+                transfers.release(q_ring, q_use)
+            zeros = gl.zeros([ROWS, KEYS], gl.float32, MMA)
+            qk = mma(q, transfers.acquire(k_ring, use).permute((1, 0)), zeros, use_acc=False, is_async=True)
+            visible = gl.minimum(item.first_row_keys + row, item.keys) - (item.blocks - 1) * KEYS
+            scores = mma_wait(0, deps=[qk])
+            transfers.release(k_ring, use)
+            scores = _hide(scores, visible)
+            peak = gl.maximum(gl.max(scores, 1) * scale, FLOOR)
+            weights = gl.exp2(scores * scale - peak[:, None])
+            state = gl.zeros([ROWS, V_DIM], gl.float32, MMA), _pack(weights, out.dtype, SPEC.packed), peak, gl.sum(weights, 1)
+
+            shared_blocks = gl.maximum(item.first_row_keys + HALF * ROWS, 0) // KEYS
+            masked = gl.maximum(item.blocks - shared_blocks, 1)
+            for block in range(1, masked):
+                state = _step(state, q, k_ring, v_ring, use + block, scale, visible + block * KEYS)
+            for later in range(use + masked, use + item.blocks):
+                state = _step(state, q, k_ring, v_ring, later, scale, None)
+            if not SPEC.q_registers:
+                transfers.release(q_ring, q_use)
+            q_use, use = q_use + 2, use + item.blocks
+
+            acc, weights, peak, total = state
+            p = _as_operand(weights, out.dtype)
+            pv = mma(p, transfers.acquire(v_ring, use - 1), acc, is_async=True)
+            divisor = gl.where(total == 0, 1.0, total)
+            normaliser = 1 / divisor
+            if lse is not None:
+                token = item.q_first + row
+                at = (item.q_outer * work.tokens + token) * SPEC.heads + item.head
+                level = gl.where(total == 0, float("-inf"), (peak + gl.log2(divisor)) * LN_2)
+                gl.store(lse + at, level, token < item.q_end)
+            acc, p = mma_wait(0, deps=[pv, p])
+            transfers.release(v_ring, use - 1)
+            result = (acc * normaliser[:, None]).to(out.dtype)
+            first = item.q_first + HALF * ROWS
+            transfers.write(staging.index(HALF), result, out, item.q_outer, item.head, first, item.q_end)
+    tma_store_wait(0)

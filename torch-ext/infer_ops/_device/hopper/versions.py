@@ -1,0 +1,43 @@
+"""Everything that the kernel takes from Gluon, whose names change between Triton releases.
+
+Importing this module raises ImportError on a release that the kernel is not known to compile with.
+"""
+
+import triton
+
+OLDEST, NEWEST = (3, 6), (3, 9)
+RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
+if not OLDEST <= RELEASE <= NEWEST:
+    raise ImportError("it needs Triton {}.{} to {}.{}".format(*OLDEST, *NEWEST) + f", not {triton.__version__}")
+
+from triton.experimental.gluon import jit  # noqa: E402
+from triton.experimental.gluon import language as gl  # noqa: E402
+from triton.experimental.gluon.language.nvidia import hopper  # noqa: E402
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # noqa: E402
+
+if RELEASE >= (3, 8):
+    tma_load, tma_store = hopper.tma.async_load, hopper.tma.async_store
+else:
+    tma_load, tma_store = hopper.tma.async_copy_global_to_shared, hopper.tma.async_copy_shared_to_global
+barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
+tma_store_wait = hopper.tma.store_wait
+Descriptor, Buffer = hopper.tma.tensor_descriptor, gl.shared_memory_descriptor
+mbarrier = hopper.mbarrier
+fence_async_shared = hopper.fence_async_shared
+mma, mma_wait = hopper.warpgroup_mma, hopper.warpgroup_mma_wait
+
+__all__ = [
+    "Buffer",
+    "Descriptor",
+    "TensorDescriptor",
+    "barrier",
+    "fence_async_shared",
+    "gl",
+    "jit",
+    "mbarrier",
+    "mma",
+    "mma_wait",
+    "tma_load",
+    "tma_store",
+    "tma_store_wait",
+]

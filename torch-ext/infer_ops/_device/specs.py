@@ -1,0 +1,84 @@
+"""The records that the host hands to the kernels. This module does not need Triton."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class View(NamedTuple):
+    """A tensor `[outer, token, head, dim]` whose last stride is 1, as its address and three strides."""
+
+    base: Any
+    outer: Any
+    token: Any
+    head: Any
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """An 8-bit float format that a kernel reads or writes as plain bytes."""
+
+    mantissa_bits: int
+    bias: int
+    largest: float
+    unsigned_zero: bool = False  # 0x80 is NaN, not -0
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How the portable attention kernel cuts up its work. A tile's rows are (token, head in group) pairs."""
+
+    rows: int
+    keys: int
+    qk_main: int  # the head dim is covered by two powers of two, so that 576 is 512 + 64 and not 1024
+    qk_rest: int
+    v_block: int  # wider values are shared out between programs
+    warps: int
+    lookahead: int  # how many blocks of keys are loaded ahead of the one in use
+    interior: bool  # whether blocks that every row sees get a loop of their own, without masks
+    shared_bytes: int  # an upper estimate
+
+
+@dataclass(frozen=True)
+class Part:
+    """What is known at compile time about the cached or the fresh keys."""
+
+    page_size: int  # 0 without a page table
+    fp8: Fp8 | None
+    v_in_k: bool  # the values are the first columns of the keys
+    masked: bool
+
+
+@dataclass(frozen=True)
+class Features:
+    """What is known at compile time about an attention call."""
+
+    heads: int
+    group: int
+    qk_dim: int
+    v_dim: int
+    upcast: bool  # multiply in fp32: the interpreter gets bf16 products wrong
+    k_scale_run: int  # query heads for each entry of the scale
+    v_scale_run: int
+    softcap: bool
+    xai: bool
+    alibi: bool
+    alibi_signed: bool
+    tree: bool
+    flat_mask: bool
+    mask_bits: bool
+    clear_padding: bool
+    dependent_launch: bool  # the merge kernel may start before this one ends
+
+
+@dataclass(frozen=True)
+class HopperSpec:
+    """What is known at compile time about a call of the Hopper kernel."""
+
+    heads: int
+    group: int
+    v_dim: int
+    rows: int = 128  # tokens in a tile: 64 for each of two warpgroups
+    keys: int = 128
+    stages: int = 2
+    q_registers: bool = False
+    packed: bool = True

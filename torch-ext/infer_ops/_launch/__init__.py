@@ -1,0 +1,1 @@
+"""Turns checked calls into kernel launches. Triton is imported at the first launch, never at load."""

@@ -1,0 +1,108 @@
+"""Decides whether the Hopper kernel serves a `Problem`, and launches it."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._device.specs import HopperSpec
+from .._problem import Problem
+from .._tuning import Card, ceil_div
+from . import runtime
+
+HEAD_DIM = 128
+MIN_QUERIES = 64
+SECTION_BYTES = 2**24  # keys and values that are in use at once: L2 holds them even if each of its halves has a copy
+PERSISTENT = True
+OPTIONS = {}
+
+
+def serves(problem: Problem, card: Card) -> bool:
+    p = problem
+    outer, tokens, heads, dim = p.q.shape
+    if card.arch != 90 or outer * tokens < MIN_QUERIES * p.batch or p.num_splits > 1:
+        return False
+    options = p.page_table, p.fresh_k, p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.sinks, p.alibi_slopes
+    plain = all(option is None for option in options) and not p.softcap and not p.xai_length
+    # A few tiles on many keys are better split up, which only the portable kernel does.
+    fills_card = p.num_splits == 1 or p.capacity <= 2048 or 2 * outer * ceil_div(tokens, 128) * heads >= card.cores
+    return (
+        plain
+        and fills_card
+        and dim == p.v.shape[3] == HEAD_DIM
+        and p.q.dtype == p.k.dtype == p.out.dtype != torch.float32
+        and p.left >= p.capacity > 0
+        and p.scale > 1e-30
+        and p.k_factor == p.v_factor == 1
+        and all(_is_aligned(tensor) for tensor in (p.q, p.k, p.v, p.out))
+        and _is_available()
+    )
+
+
+def attend(problem: Problem, card: Card) -> None:
+    from .._device.hopper.kernel import attend as kernel
+
+    p = problem
+    outer, tokens, heads, _ = p.q.shape
+    spec = HopperSpec(heads, heads // p.k.shape[2], HEAD_DIM, **OPTIONS)
+    slots = ceil_div(tokens, spec.rows) if p.cu_seqlens_q is None else tokens // spec.rows + p.batch + 2
+    lanes = outer * heads
+    head_bytes = 2 * p.capacity * HEAD_DIM * p.k.element_size() * (p.batch if p.k.shape[0] > outer else 1)
+    section_lanes = min(lanes, spec.group * max(1, SECTION_BYTES // head_bytes))
+    # The zigzag balances only lengths that the host knows. Ragged batches are left to the card's own scheduler.
+    ragged = p.batch > 1 and any(x is not None for x in (p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens))
+    programs = lanes * slots if ragged or not PERSISTENT else min(lanes * slots, card.cores)
+    half = spec.rows // 2
+    runtime.launch(
+        kernel, programs, p.q.device,
+        _describe(p.q, half), _describe(p.k, spec.keys), _describe(p.v, spec.keys), _describe(p.out, half),
+        p.lse, p.scale * math.log2(math.e), lanes, section_lanes, slots, p.batch, tokens, p.capacity, p.right,
+        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec, num_warps=4, maxnreg=168,
+    )  # fmt: skip
+
+
+@functools.cache
+def _is_available() -> bool:
+    try:
+        from .._device.hopper import kernel  # noqa: F401
+    except (ImportError, AttributeError) as error:
+        warnings.warn(f"infer-ops uses its slower portable kernel in place of the Hopper one: {error}", stacklevel=2)
+        return False
+    return True
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """TMA takes addresses and strides that are multiples of 16 bytes, and no stride of 0."""
+    steps = (step for size, step in zip(tensor.shape[:3], tensor.stride(), strict=False) if size > 1)
+    return tensor.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in steps)
+
+
+class _Address:
+    """Stands in for a tensor in a descriptor whose base lies before its storage."""
+
+    def __init__(self, address: int, dtype: torch.dtype) -> None:
+        self.address, self.dtype = address, dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _describe(tensor: Tensor, rows: int) -> Any:
+    """The five-dimensional form that `_device/hopper/transfers.py` explains."""
+    from .._device.hopper.versions import TensorDescriptor
+
+    outer, tokens, heads, dim = tensor.shape
+    outer_step, token_step, head_step = (step or dim for step in runtime.view(tensor)[1:])
+    base = _Address((tensor.data_ptr() - tokens * token_step * tensor.element_size()) % 2**64, tensor.dtype)
+    shape, steps = [outer, heads, tokens + 1, tokens, dim], [outer_step, head_step, token_step, token_step, 1]
+    return TensorDescriptor(base, shape, steps, [1, 1, 1, rows, dim], _layout(rows, dim))
+
+
+@functools.cache
+def _layout(rows: int, dim: int) -> Any:
+    from .._device.hopper.versions import gl
+
+    return gl.NVMMASharedLayout.get_default_for([1, 1, 1, rows, dim], gl.float16)

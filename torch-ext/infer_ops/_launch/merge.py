@@ -1,0 +1,47 @@
+"""Launches the merge kernels."""
+
+import torch
+from torch import Tensor
+
+from .._tuning import ceil_div, power_of_two
+from . import runtime
+from .runtime import view
+
+
+def merge_pair(
+    out: Tensor, lse: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, keep: Tensor | None, base2: bool
+) -> None:
+    from .._device.attention.merge import merge_pair as kernel
+
+    _, heads, dim = out.shape
+    rows = max(1, 2048 // power_of_two(dim))
+    runtime.launch(
+        kernel, ceil_div(lse.numel(), rows), out.device, view(out), lse, view(a), a_lse, view(b), b_lse,
+        None if keep is None else keep.view(torch.uint8), lse.numel(), heads, dim, rows, base2,
+    )  # fmt: skip
+
+
+def merge_stack(
+    out: Tensor,
+    lse: Tensor | None,
+    outs: Tensor,
+    lses: Tensor,
+    base2: bool,
+    cu_seqlens: Tensor | None = None,
+    dependent: bool = False,
+) -> None:
+    """`dependent` lets the kernel start while the one before it, which writes the states, still runs."""
+    from .._device.attention.merge import merge_stack as kernel
+
+    states, tokens, heads, dim = outs.shape
+    if states > 8:
+        state_block, columns, rows = 64, min(power_of_two(dim), 32), 1
+    else:
+        state_block, columns = 8, min(power_of_two(dim), 128)
+        rows = 256 // columns
+    runtime.launch(
+        kernel, ceil_div(tokens * heads, rows) * ceil_div(dim, columns), out.device,
+        view(out), lse, view(outs), lses, *lses.stride(), states, tokens * heads, out.shape[-3],
+        cu_seqlens, 0 if cu_seqlens is None else len(cu_seqlens) - 1,
+        heads, dim, rows, state_block, columns, base2, dependent, **({"launch_pdl": True} if dependent else {}),
+    )  # fmt: skip

@@ -1,0 +1,81 @@
+"""Chooses tiles and splits: pure functions of shapes and of the card's limits. Nothing is tuned at run time."""
+
+import functools
+from typing import NamedTuple
+
+from ._device.specs import Tiles
+
+MAX_SPLITS = 256
+SPLIT_SCRATCH_BYTES = 2**26
+MIN_SPLIT_KEYS = 128
+
+
+class Card(NamedTuple):
+    arch: int  # NVIDIA's compute capability times ten; 0 for AMD cards and the interpreter
+    cores: int
+    shared_bytes: int  # the most that one program may use
+    interpreted: bool = False
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def tile_rows(rows_per_sequence: int) -> int:
+    return min(max(power_of_two(rows_per_sequence), 16), 128)
+
+
+@functools.cache
+def attention_tiles(card: Card, rows: int, qk_dim: int, v_dim: int, itemsize: int, masked: bool, v_in_k: bool) -> Tiles:
+    """The fastest tiles of at most `rows` rows that fit the card's shared memory."""
+    qk_main, qk_rest = _cover(qk_dim)
+    v_block = max(power_of_two(v_dim), 16) if v_dim <= 512 else 256
+    keys, lookahead = 64, 2
+    # The accumulator must fit in registers, and fp32 products do not run on tensor cores.
+    if itemsize == 4:
+        rows, keys, lookahead = (min(rows, 32), 32, 1) if max(qk_main, v_block) <= 64 else (16, 16, 1)
+    elif max(qk_main, v_block) > 256:
+        rows, keys = min(rows, 32), 32
+
+    while True:
+        # Asynchronous products read their block from shared memory, so it stays there one round longer.
+        buffers = max(1, lookahead + (card.arch >= 90 and rows >= 64))
+        width = qk_main + qk_rest + (0 if v_in_k and v_block == qk_main else v_block)
+        staged = rows * (qk_main + qk_rest) + keys * (buffers * width + rows + (v_block if masked else 0))
+        size = max(itemsize * staged + masked * 4 * buffers * rows * keys, 4 * rows * v_block) + 2048
+        if size <= card.shared_bytes:
+            break
+        if lookahead > 1:
+            lookahead -= 1
+        elif keys > 32:
+            keys //= 2
+        elif rows > 32:
+            rows //= 2
+        elif keys > 16:
+            keys //= 2
+        elif rows > 16:
+            rows //= 2
+        elif v_block > 128:
+            v_block //= 2
+        else:
+            lookahead = 0  # then queries, keys and values take turns in the same memory
+            break
+    warps = 8 if rows == 128 or rows * v_block > 8192 else 4
+    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, lookahead, rows >= 64, size)
+
+
+def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, split_bytes: int) -> int:
+    """As many splits as run at once, if each has enough keys and their scratch memory stays bounded."""
+    resident = card.cores * max(1, min(card.shared_bytes // tiles.shared_bytes, 16 // tiles.warps))
+    return max(1, min(resident // programs, keys // MIN_SPLIT_KEYS, SPLIT_SCRATCH_BYTES // split_bytes, MAX_SPLITS))
+
+
+def _cover(dim: int) -> tuple[int, int]:
+    """Two powers of two, each at least 16 or the second 0, that cover `dim` with little to spare."""
+    whole = max(power_of_two(dim), 16)
+    rest = max(power_of_two(dim - whole // 2), 16)
+    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)

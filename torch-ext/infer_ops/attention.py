@@ -1,0 +1,146 @@
+"""Attention over contiguous and over paged keys and values."""
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from . import _core
+from ._problem import Problem
+from ._tuning import MAX_SPLITS
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    num_splits: int | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Softmax attention of `q` over `k` and `v`. Of n queries on m keys, query i sits at position m - n + i.
+
+    Args:
+        q: `[B, T, H, D]`; or `[T, H, D]`, packed with `cu_seqlens_q` or a single sequence. fp16, bf16 or fp32.
+        k: `[B, S, Hkv, D]`; or `[S, Hkv, D]`, packed with `cu_seqlens_k` or a single sequence. q's dtype, or fp8.
+        v: like `k`, with a head dim `Dv` of its own.
+        causal: hide the keys after a query's position.
+        cu_seqlens_q: `[B + 1]` running sum of the query counts. Rows outside it come out as `(0, -inf)`.
+        cu_seqlens_k: `[B + 1]` running sum of the key counts.
+        kv_starts: `[B]` keys to skip at the start of each sequence (left padding).
+        kv_lens: `[B]` keys to use from there on (right padding, a static cache).
+        scale: multiplies `q . k`. Default `D ** -0.5`.
+        window: a query sees the keys less than this far from its position: `window` keys when causal.
+        softcap: logits become `softcap * tanh(logit / softcap)`.
+        sinks: `[H]` logits that join each row's softmax and carry no value.
+        alibi_slopes: `[H]` or `[B, H]`; `-slope * distance` is added after the cap.
+        mask: `[queries, keys]`, or broadcastable to `[B, H, queries, keys]`, counted within each sequence.
+            True is visible; a float mask is added to the logits. It narrows `causal` and `window`.
+        tree_mask: int64, one word for each query. Bit j is set if the query sees its sequence's j-th new token:
+            its ancestors, which come before it, and itself. Positions then follow the depth in the tree.
+            A packed sequence of more than 64 queries is plainly causal.
+        k_scale: what the stored keys are multiplied by: a number, or a tensor of 1 or `Hkv` entries.
+        v_scale: the same for the values.
+        num_splits: into how many parts to cut the keys on a GPU. Default: enough to fill the card.
+        out: where to write the result. It must not overlap `k` or `v`.
+        out_dtype: the result's dtype. Default: that of `out`, else of `q`.
+        return_lse: also return each row's natural log-sum-exp, sink included, in fp32.
+
+    Returns:
+        `out`, shaped like `q` with `Dv` last, or `(out, lse)`. A row that sees no key is `(0, -inf)`.
+    """
+    problem = _core.dense(
+        q,
+        k,
+        v,
+        scale=scale,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        kv_starts=kv_starts,
+        kv_lens=kv_lens,
+        out=out,
+        out_dtype=out_dtype,
+    )
+    _set_visibility(problem, q, causal, window, mask, tree_mask)
+    _core.set_biases(problem, softcap, sinks, alibi_slopes)
+    _core.set_kv_scales(problem, k_scale, v_scale)
+    return _finish(problem, q, num_splits, out, return_lse)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    causal: bool = True,
+    cu_seqlens_q: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    num_splits: int | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` over a paged cache that already holds the queries' own keys (see `write_kv`).
+
+    Args:
+        q: `[B, T, H, D]`; `[B, H, D]` for one query a sequence; or `[T, H, D]`, packed with `cu_seqlens_q`, in which
+            prefill, decode and verification mix.
+        k_cache: `[pages, page size, Hkv, D]` with any strides, or `[slots, Hkv, D]` for a page size of 1.
+        v_cache: like `k_cache`, with a head dim of its own. For MLA, pass the view `k_cache[..., :512]`.
+        page_table: `[B, pages a sequence]`. Entries past a sequence's length, or before its window, are not read.
+        kv_lens: `[B]` keys in each sequence, those of its queries included.
+
+    The other arguments and the result are those of `attention`.
+    """
+    problem = _core.paged(
+        q, k_cache, v_cache, page_table, kv_lens, scale=scale, cu_seqlens_q=cu_seqlens_q, out=out, out_dtype=out_dtype
+    )
+    _set_visibility(problem, q, causal, window, mask, tree_mask)
+    _core.set_biases(problem, softcap, sinks, alibi_slopes)
+    _core.set_kv_scales(problem, k_scale, v_scale)
+    return _finish(problem, q, num_splits, out, return_lse)
+
+
+def _set_visibility(
+    problem: Problem, q: Tensor, causal: bool, window: int | None, mask: Tensor | None, tree_mask: Tensor | None
+) -> None:
+    reach = None if window is None else check.integer("window", window, minimum=1) - 1
+    _core.set_reach(problem, reach, 0 if causal else reach)
+    _core.set_mask(problem, mask)
+    _core.set_tree_mask(problem, tree_mask, q)
+
+
+def _finish(
+    problem: Problem, q: Tensor, num_splits: int | None, out: Tensor | None, return_lse: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    if num_splits is not None:
+        problem.num_splits = check.integer("num_splits", num_splits, minimum=1, maximum=MAX_SPLITS)
+    _core.attend(problem, return_lse)
+    if out is None:
+        out = problem.out if q.dim() == 4 else problem.out.flatten(0, 1)
+    return out if problem.lse is None else (out, problem.lse.view(q.shape[:-1]))
