@@ -1,11 +1,18 @@
+from . import compat, hf
 from .attention import attention, paged_attention
+from .compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from .extend import extend_attention_fwd
 from .kv_cache import write_kv
 from .merge import merge_attention
 
 __all__ = [
     "attention",
+    "compat",
     "extend_attention_fwd",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "hf",
     "merge_attention",
     "paged_attention",
     "write_kv",
