@@ -50,7 +50,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     # Near 0 the exponential form cancels, and a large cap would magnify the error.
     square = x * x
     series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2_E)) + 1) + (x - x))
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
 
 
 @triton.jit

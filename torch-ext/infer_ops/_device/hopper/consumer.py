@@ -24,7 +24,7 @@ def _as_operand(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Weights cross a loop's back edge in fp32: 16-bit ones would be unpacked and packed again there."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=weights.type.layout, k_width=2)
     if weights.dtype == gl.int32:
-        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [weights], DTYPE, is_pure=True, pack=2)
+        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [weights], DTYPE.value, is_pure=True, pack=2)
     return gl.convert_layout(weights.to(DTYPE), OPERAND)
 
 
