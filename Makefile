@@ -25,7 +25,7 @@ demo: $(ENV) build
 	$(USE_BUILD) $(PY) examples/generate.py $(ARGS)
 
 bench: $(ENV) build
-	$(USE_BUILD) $(PY) -m benchmarks.run $(ARGS)
+	$(PY) -m benchmarks.run $(ARGS)
 
 test: $(ENV)
 	$(PY) -m pytest -n $(WORKERS) -m "not compile_matrix" $(ARGS)

@@ -17,6 +17,7 @@ from .runtime import stride, view
 
 def attend(problem: Problem) -> None:
     card = runtime.card(problem.q.device)
+    runtime.mark_written(problem.out)
     if problem.batch == 0:
         _clear(problem)
     elif problem.out.stride(3) != 1 or problem.out.data_ptr() == problem.q.data_ptr():

@@ -18,6 +18,7 @@ def write(parts: list[tuple[Tensor, Tensor, float, Tensor | None]], slots: Tenso
     fp8 = runtime.FP8_FORMATS.get(parts[0][1].dtype)
     arguments: list[Any] = []
     for new, cache, factor, scale in parts:
+        runtime.mark_written(cache)
         target = view(cache if fp8 is None else cache.view(torch.uint8))
         arguments += view(new), target, factor, scale, stride(scale, 0), new.shape[2], cache.stride(3)
     if len(parts) == 1:

@@ -13,6 +13,7 @@ def merge_pair(
 ) -> None:
     from .._device.attention.merge import merge_pair as kernel
 
+    runtime.mark_written(out, lse)
     _, heads, dim = out.shape
     rows = max(1, 2048 // power_of_two(dim))
     runtime.launch(

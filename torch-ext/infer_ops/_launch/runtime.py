@@ -39,6 +39,11 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
+def mark_written(*tensors: Tensor) -> None:
+    """Tells autograd of a write that it cannot see, so that it refuses to use the tensor's old value."""
+    torch.autograd.graph.increment_version(tensors)
+
+
 def view(tensor: Tensor) -> View:
     """A 3-D or 4-D tensor. Dimensions of size 1 get stride 0: they broadcast, and fork no kernel variant."""
     shape, strides = tensor.shape, tensor.stride()

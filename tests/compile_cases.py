@@ -1,0 +1,106 @@
+"""Calls whose kernels are compiled without a GPU. `test_compile.py` runs this file with the interpreter off.
+
+python compile_cases.py BUILD_DIR CARD CHECK
+"""
+
+import itertools
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import kernels
+import torch
+
+import offline
+
+BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def index(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def paged(ops, queries, dims=(128, 128), dtype=BF16, kv_dtype=None, batch=2, width=64, shared=False, **options):
+    k = empty(3, 16, 2, dims[0], dtype=kv_dtype or dtype)
+    v = k[..., : dims[1]] if shared else empty(3, 16, 2, dims[1], dtype=k.dtype)
+    q = empty(batch, queries, 8, dims[0], dtype=dtype)
+    ops.paged_attention(q, k, v, index(batch, width), index(batch), **options)
+
+
+def extend(ops, queries, dims=(128, 128), dtype=BF16, mask=None, **options):
+    q, k, v, out = (empty(queries, heads, dim, dtype=dtype) for heads, dim in zip((8, 2, 2, 8), dims[:1] * 2 + dims[1:] * 2, strict=True))
+    ops.extend_attention_fwd(q, k, v, out, k, v, index(2), index(2), index(900), mask, True, index(2), 1, **options)
+
+
+def dense(ops, tokens, dtype=BF16, packed=False):
+    q, k = empty(tokens, 8, 128, dtype=dtype), empty(tokens, 2, 128, dtype=dtype)
+    options = {"cu_seqlens_q": index(3), "cu_seqlens_k": index(3), "kv_lens": index(2), "return_lse": True}
+    ops.attention(q, k, k, causal=True, num_splits=1, **(options if packed else {}))
+
+
+def quick(ops):
+    """One of each kernel."""
+    paged(ops, 1, kv_dtype=E4M3)
+    dense(ops, 300, packed=True)
+    ops.merge_attention([empty(3, 8, 128)] * 2, [empty(3, 8, dtype=FP32)] * 2)
+    cache = empty(3, 16, 2, 128, dtype=E4M3)
+    ops.write_kv(empty(5, 2, 128), empty(5, 2, 128), cache, cache, index(5), k_scale=empty(2), v_scale=2.0)
+
+
+def tiles(ops):
+    """Each tile height at each class of head dim, in 16 and 32 bits."""
+    for dims, queries in itertools.product([(64, 64), (128, 128), (192, 128), (256, 256)], [1, 8, 16, 64]):
+        paged(ops, queries, dims)
+    for dims, queries in itertools.product([(512, 512), (576, 512), (576, 576)], [1, 64]):
+        paged(ops, queries, dims, FP16)
+    for queries in 1, 64:
+        paged(ops, queries, (576, 512), shared=True)
+        extend(ops, queries, (256, 256))
+    for dims in (17, 19), (64, 64), (256, 256), (576, 512):
+        paged(ops, 64, dims, FP32)
+    dense(ops, 300, FP16)
+
+
+def features(ops):
+    quick(ops)
+    for queries, dims in (1, (128, 128)), (64, (128, 128)), (64, (256, 256)):
+        biases = {"softcap": 30.0, "sinks": empty(8), "alibi_slopes": empty(8), "k_scale": empty(2), "window": 9}
+        paged(ops, queries, dims, kv_dtype=torch.float8_e5m2, tree_mask=index(2, queries).long(), **biases)
+        paged(ops, queries, dims, mask=empty(2, 8, queries, 1024, dtype=FP32), return_lse=True)
+    paged(ops, 1, kv_dtype=torch.float8_e4m3fnuz, num_splits=2)
+    options = {"sliding_window_size": 9, "window_kv_offsets": index(1), "xai_temperature_len": 9, "logit_cap": 3.0}
+    extend(ops, 64, mask=empty(99, dtype=torch.bool), **options)
+
+
+def sweep(ops):
+    """Lengths, table widths and batch sizes that a service meets."""
+    sizes = 1, 15, 16, 17, 33, 257
+    for queries, width, batch in itertools.product(sizes + (8,), sizes, sizes):
+        paged(ops, queries, batch=batch, width=width, return_lse=True)
+    for tokens in sizes:
+        dense(ops, 128 + tokens, packed=True)
+
+
+def main(build, card, check):
+    ops = kernels.get_local_kernel(Path(build))
+    with warnings.catch_warnings(record=True) as caught, offline.pretend(ops, card) as launches:
+        warnings.simplefilter("always")
+        if check == "unknown_triton":
+            offline.triton.__version__ = "4.0.0"
+        {"quick": quick, "tiles": tiles, "features": features}.get(check, sweep)(ops)
+    report = []
+    for launch in {launch.variant: launch for launch in launches}.values():
+        entry = {"kernel": launch.name, "tiles": str(launch.bound[0].get("TILES")), "limit": offline.CARDS[card][2]}
+        if check not in ("sweep", "unknown_triton"):
+            entry["shared"] = launch.compile().metadata.shared
+        report.append(entry)
+    print(json.dumps({"variants": report, "warnings": [str(warning.message) for warning in caught]}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
