@@ -52,7 +52,7 @@ def attend(
 
     device = query.device.type
     # Under autocast, rotary embedding leaves the queries and keys in fp32, and the values are not.
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast = not query.is_meta and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else query.dtype
     q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
 

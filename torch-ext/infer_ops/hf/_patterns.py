@@ -49,10 +49,10 @@ def _terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]:
 
 def _recognise_traced(function: Callable[..., Any], options: dict[str, Any]) -> Pattern | None:
     """torch.compile cannot look into a closure. But transformers allows a skip only where it has added no overlay."""
-    from transformers import masking_utils
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-    if function is masking_utils.causal_mask_function or function is masking_utils.bidirectional_mask_function:
-        return Pattern(function is masking_utils.causal_mask_function)
+    if function is causal_mask_function or function is bidirectional_mask_function:
+        return Pattern(function is causal_mask_function)
     size = options.get("local_size")
     if size is None or size == getattr(options.get("config"), "attention_chunk_size", None):
         return None

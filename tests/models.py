@@ -1,0 +1,49 @@
+"""Tiny random transformers models, and the one real model that the tests use."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY, WINDOW = 64, 4
+
+# Large weights make attention sharp, so that the logits depend on which keys each query sees.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": WINDOW},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def tiny(family, device, **changes):
+    """In fp32, with eager attention."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.set_experts_implementation("eager")
+    return model.to(device).eval().requires_grad_(False)
+
+
+def real_model_folder():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
+    except Exception as error:  # each release of the client has its own errors for a missing network
+        pytest.skip(f"{REAL_MODEL} cannot be had: {type(error).__name__}")
