@@ -1,0 +1,90 @@
+"""examples/generate.py, as a user runs it."""
+
+import importlib
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import models
+from models import transformers
+
+SCRIPT = Path(__file__).resolve().parent.parent / "examples" / "generate.py"
+PROMPT = "w5 w9 w2 w40\nw7 w11"
+
+
+@pytest.fixture
+def demo(repo_id, monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", [str(SCRIPT), "--kernel", repo_id, *map(str, arguments)])
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Arguments for a tiny model, whose words are w0, w1 and so on, and for a prompt in those words."""
+    from tokenizers import Tokenizer, pre_tokenizers
+    from tokenizers.models import WordLevel
+
+    words = Tokenizer(WordLevel({f"w{index}": index for index in range(models.VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    models.tiny("llama", "cpu", max_position_embeddings=32).save_pretrained(tmp_path)
+    (tmp_path / "prompt.txt").write_text(PROMPT)
+    return "--model", tmp_path, "--prompt-file", tmp_path / "prompt.txt"
+
+
+def test_a_model_and_prompt_of_ones_own(demo, files, ops):
+    core = importlib.import_module(f"{ops.__name__}._core")
+    with mock.patch.object(core, "attend", wraps=core.attend) as attend:
+        out, err = demo(*files, "--max-new-tokens", 3)
+    assert attend.called and "layer 2 of 2" in err
+    lines = dict(re.split(r": +", line, maxsplit=1) for line in out.splitlines())
+    assert list(lines) == ["Back end", "Prompt", "Answer", "Prefill", "Decode", "Peak memory"]
+    assert lines["Back end"].startswith("Triton on" if torch.cuda.is_available() else "PyTorch")
+    assert lines["Prompt"].startswith("6 tokens")
+
+    # Each word is eager attention's first choice, or so close that a GPU's bf16 may prefer it.
+    ids = torch.tensor([int(word[1:]) for word in f"{PROMPT} {lines['Answer']}".split()])
+    logits = models.tiny("llama", "cpu")(ids[None]).logits[0, 5:-1]
+    assert len(logits) == 3 and (logits.amax(1) - logits[range(3), ids[6:]] < 0.3).all()
+
+
+def test_a_prompt_that_is_too_long(demo, files):
+    with pytest.raises(SystemExit, match="exceed the model's 32 positions"):
+        demo(*files, "--max-new-tokens", 27)
+
+
+def test_a_missing_prompt_file(demo, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        demo("--prompt-file", tmp_path / "absent.txt")
+    assert "cannot read --prompt-file" in capsys.readouterr().err
+
+
+def test_the_default_package_is_the_local_build(tmp_path, monkeypatch):
+    script = tmp_path / "examples" / SCRIPT.name
+    script.parent.mkdir()
+    script.write_bytes(SCRIPT.read_bytes())
+    (tmp_path / "build.toml").write_text('[general.hub]\nrepo-id = "some/name"')
+    monkeypatch.setenv("LOCAL_KERNELS", "")
+    monkeypatch.setattr("kernels.get_kernel", lambda repo, **_: os.environ["LOCAL_KERNELS"])
+    load_package = runpy.run_path(str(script))["load_package"]
+    with pytest.raises(SystemExit, match="make build"):
+        load_package(None)
+    (tmp_path / "build").mkdir()
+    assert load_package(None) == f"some/name={tmp_path.resolve() / 'build'}"
+
+
+@pytest.mark.model
+def test_the_real_model_finds_the_answer(demo):
+    out, _ = demo("--model", models.real_model_folder())
+    assert re.search(r"^Prompt: +1,\d\d\d tokens", out, re.MULTILINE)
+    assert re.search(r"^Answer:.*Marmalade", out, re.MULTILINE)
