@@ -12,6 +12,7 @@ import models
 from batches import filled, running_sum
 from models import transformers
 
+BEST = "cuda" if torch.cuda.is_available() else "cpu"  # for tests that the interpreter would only slow down
 TOKENS = 9
 IDS = torch.randint(1, models.VOCABULARY, (3, TOKENS), generator=torch.Generator().manual_seed(0))
 PADDING = {
@@ -107,8 +108,8 @@ def test_a_static_cache_by_repo_name(by_repo, kind):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_prefill_in_chunks_into_a_static_cache(registered, device, masked):
-    ids, mask = IDS.to(device), padding("left" if masked else "none", device)
+def test_prefill_in_chunks_into_a_static_cache(registered, masked):
+    ids, mask = IDS.to(BEST), padding("left" if masked else "none", BEST)
 
     def run(model):
         cache = transformers.StaticCache(config=model.config, max_cache_len=16)
@@ -118,12 +119,12 @@ def test_prefill_in_chunks_into_a_static_cache(registered, device, masked):
         ]
         return torch.cat(chunks, 1)[mask.bool()]
 
-    compare(models.tiny("gemma2", device), registered, run)
+    compare(models.tiny("gemma2", BEST), registered, run)
 
 
-def test_packed_position_ids(registered, device, problems):
-    inputs = {"input_ids": IDS.to(device), "position_ids": PACKED.to(device), "use_cache": False}
-    compare(models.tiny("gemma2", device), registered, lambda model: model(**inputs).logits)
+def test_packed_position_ids(registered, problems):
+    inputs = {"input_ids": IDS.to(BEST), "position_ids": PACKED.to(BEST), "use_cache": False}
+    compare(models.tiny("gemma2", BEST), registered, lambda model: model(**inputs).logits)
     assert [(x.mask, x.cu_seqlens_q.tolist()) for x in problems] == [(None, [0, 6, 9, 12, 13, 18, 27])] * 2
 
 
@@ -141,13 +142,13 @@ def test_explicit_sequence_lengths(registered):
     torch.testing.assert_close(logits, expected, rtol=2e-4, atol=2e-4)
 
 
-def test_a_four_dimensional_mask_alone_decides(registered, device):
+def test_a_four_dimensional_mask_alone_decides(registered):
     generator = torch.Generator().manual_seed(0)
     visible = (torch.rand(3, 1, TOKENS, TOKENS, generator=generator) < 0.5) | torch.eye(TOKENS, dtype=torch.bool)
-    additive = torch.where(visible, 0.0, torch.finfo(torch.float32).min).to(device)
-    model, ids = models.tiny("gemma2", device), IDS.to(device)
+    additive = torch.where(visible, 0.0, torch.finfo(torch.float32).min).to(BEST)
+    model, ids = models.tiny("gemma2", BEST), IDS.to(BEST)
     compare(model, registered, lambda model: model(ids, additive).logits)
-    torch.testing.assert_close(model(ids, visible.to(device)).logits, model(ids, additive).logits, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(model(ids, visible.to(BEST)).logits, model(ids, additive).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", PADDING)
@@ -232,14 +233,14 @@ def test_loading_the_package_imports_no_transformers(repo_id):
 
 @pytest.mark.model
 def test_a_real_model(route):
-    folder, device = models.real_model_folder(), "cuda" if torch.cuda.is_available() else "cpu"
+    folder = models.real_model_folder()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
     texts = ["The capital of France is", "Water boils at a temperature that depends on the pressure of the"]
-    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(device)
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(BEST)
     logits = []
     for name in "eager", route:
         options = {"dtype": torch.float32, "attn_implementation": name, "allow_all_kernels": True}
         with torch.no_grad():
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(BEST)
             logits.append(model(**inputs).logits[inputs.attention_mask.bool()])
     torch.testing.assert_close(logits[1], logits[0], rtol=1e-3, atol=1e-3)
