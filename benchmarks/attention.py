@@ -1,7 +1,7 @@
 """Attention workloads in bf16, with the peers that can run each."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -82,8 +82,8 @@ def _prefill(ops: Any, tokens: int, dim: int) -> Workload:
 
     def sdpa(backend: SDPBackend) -> Tensor:
         with sdpa_kernel(backend):
-            heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
-            out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+            query, key, value = (x.transpose(0, 1)[None] for x in (q, k, v))
+            out = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         return out[0].transpose(0, 1)
 
     def flashinfer_fa3() -> Call:
@@ -99,7 +99,9 @@ def _prefill(ops: Any, tokens: int, dim: int) -> Workload:
     if dim == 128:
         contenders["FlashInfer fa3"] = flashinfer_fa3
     check = functools.partial(check_rows, q=q, k=k, v=v, slots=multiples(tokens, 1)[None])
-    return Workload(f"{tokens // 1024}k, dim {dim}", contenders, check, flops=Shape(1, 0, tokens, 32, 8, dim, dim).flops)
+    return Workload(
+        f"{tokens // 1024}k, dim {dim}", contenders, check, flops=Shape(1, 0, tokens, 32, 8, dim, dim).flops
+    )
 
 
 class PagedBatch:
@@ -182,7 +184,7 @@ def paged(ops: Any) -> Iterator[Workload]:
     """Paged attention, with a page size of 1 and shuffled pages"""
     for name, shape in PAGED.items():
         batch = PagedBatch(shape)
-        contenders = {
+        contenders: dict[str, Callable[[], Call]] = {
             OURS: functools.partial(batch.ours, ops),
             f"{OURS} extend": functools.partial(batch.extend, ops.extend_attention_fwd),
             "SGLang extend": batch.sglang_extend,

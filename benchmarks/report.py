@@ -20,10 +20,14 @@ def table(results: list[Result]) -> str:
     lines.append(["---", *["--:"] * (len(names) + 2)])
     for result in results:
         ours, best = result.times[OURS], best_peer(result)
-        rate = f"{result.flops / ours / 1e6:,.0f} TFLOP/s" if result.flops else f"{result.nbytes / ours / 1e3:,.0f} GB/s"
+        rate = (
+            f"{result.flops / ours / 1e6:,.0f} TFLOP/s" if result.flops else f"{result.nbytes / ours / 1e3:,.0f} GB/s"
+        )
         times = [f"{result.times[name]:,.1f}" if name in result.times else "" for name in names]
         lines.append([result.name, *times, rate, f"**{best[1]:.2f}**" if best else ""])
-    absent = dict.fromkeys(f"\n- {name} has no time: {why}" for result in results for name, why in result.absent.items())
+    absent = dict.fromkeys(
+        f"\n- {name} has no time: {why}" for result in results for name, why in result.absent.items()
+    )
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "".join(absent) + "\n" * bool(absent)
 
 

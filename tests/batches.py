@@ -57,7 +57,9 @@ class Batch:
     def padded(self, ops, **options):
         """Batched keys with padding on both sides; batched queries too, if they are equally many."""
         starts = [3 * index % 7 for index in range(len(self.k))]
-        k, v = (poison((len(x), max(self.kv_lens) + 9, *x[0].shape[1:]), x[0].dtype, self.device) for x in (self.k, self.v))
+        k, v = (
+            poison((len(x), max(self.kv_lens) + 9, *x[0].shape[1:]), x[0].dtype, self.device) for x in (self.k, self.v)
+        )
         for index, (start, length) in enumerate(zip(starts, self.kv_lens, strict=True)):
             k[index, start : start + length], v[index, start : start + length] = self.k[index], self.v[index]
         options |= {"kv_starts": ints(starts, self.device), "kv_lens": ints(self.kv_lens, self.device)}

@@ -33,7 +33,10 @@ def paged(ops, queries, dims=(128, 128), dtype=BF16, kv_dtype=None, batch=2, wid
 
 
 def extend(ops, queries, dims=(128, 128), dtype=BF16, mask=None, **options):
-    q, k, v, out = (empty(queries, heads, dim, dtype=dtype) for heads, dim in zip((8, 2, 2, 8), dims[:1] * 2 + dims[1:] * 2, strict=True))
+    q, k, v, out = (
+        empty(queries, heads, dim, dtype=dtype)
+        for heads, dim in zip((8, 2, 2, 8), dims[:1] * 2 + dims[1:] * 2, strict=True)
+    )
     ops.extend_attention_fwd(q, k, v, out, k, v, index(2), index(2), index(900), mask, True, index(2), 1, **options)
 
 

@@ -35,7 +35,9 @@ class Launch:
 
     def compile(self):
         options, signature, constants, attributes = self.kernel._pack_args(self.backend, self.keywords, *self.bound)
-        source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(self.kernel, signature, constants, attributes)
+        source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(
+            self.kernel, signature, constants, attributes
+        )
         return triton.compile(source, target=self.target, options=options.__dict__)
 
 

@@ -114,5 +114,7 @@ def test_one_query_a_sequence_without_a_token_axis(ops, device):
 def test_batched_queries_on_packed_keys(ops, device):
     batch = Batch(device, [(2, 20), (2, 3)])
     sums = running_sum(batch.kv_lens, device)
-    result = ops.attention(torch.stack(batch.q), torch.cat(batch.k), torch.cat(batch.v), cu_seqlens_k=sums, return_lse=True)
+    result = ops.attention(
+        torch.stack(batch.q), torch.cat(batch.k), torch.cat(batch.v), cu_seqlens_k=sums, return_lse=True
+    )
     batch.check([x.flatten(0, 1) for x in result])

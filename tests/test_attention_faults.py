@@ -1,4 +1,4 @@
-"""Faults that attention kernels are known for, on inputs whose answer is plain arithmetic: q = 0 averages the values."""
+"""Known faults of attention kernels, on inputs whose answer is plain arithmetic: q = 0 averages the values."""
 
 import math
 
@@ -55,7 +55,9 @@ def test_softcap_bounds_an_infinite_logit(ops, device):
 def test_empty_sequence_gives_zero_and_minus_infinity(ops, device):
     k, v, table = cache([1, 2, 3], device)
     out = poison((2, 1, 16), torch.float16, device)
-    _, lse = ops.paged_attention(zeros(device, 2), k, v, table.repeat(2, 1), ints([3, 0], device), out=out, return_lse=True)
+    _, lse = ops.paged_attention(
+        zeros(device, 2), k, v, table.repeat(2, 1), ints([3, 0], device), out=out, return_lse=True
+    )
     assert out[:, 0, 0].tolist() == [2, 0] and lse[1] == -math.inf
 
 

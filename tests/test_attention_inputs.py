@@ -29,7 +29,9 @@ def test_int64_columns_strided_tables_and_numpy_scalars(ops, device):
     k, v, table, lengths = batch.pages(16)
     table, lengths = table.long().T.contiguous().T, lengths.long()[:, None].repeat(1, 3)[:, 1:2]
     options = {"window": np.int64(30), "scale": np.float32(0.25), "num_splits": np.int32(2)}
-    batch.check(ops.paged_attention(torch.cat(batch.q), k, v, table, lengths, return_lse=True, **options), window=30, scale=0.25)
+    batch.check(
+        ops.paged_attention(torch.cat(batch.q), k, v, table, lengths, return_lse=True, **options), window=30, scale=0.25
+    )
 
 
 def test_defaults_and_autocast_do_not_leak_in(ops, device):

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from batches import Batch
 
-SEEDED = settings(max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+SEEDED = settings(
+    max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 LENGTHS = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 140)), min_size=1, max_size=4)
 WINDOWS = st.none() | st.integers(1, 100)
 

@@ -25,7 +25,9 @@ class Extend(Batch):
             for part, prefix in zip(parts, self.prefixes, strict=True):
                 part[:prefix] = part[:prefix].to(dtype).to(part.dtype)
             buffer = poison((len(self.slots) + 3, *parts[0].shape[1:]), dtype, device)
-            raw(buffer)[self.slots] = raw(torch.cat([x[:n] for x, n in zip(parts, self.prefixes, strict=True)]).to(dtype))
+            raw(buffer)[self.slots] = raw(
+                torch.cat([x[:n] for x, n in zip(parts, self.prefixes, strict=True)]).to(dtype)
+            )
             self.buffers.append(buffer)
             self.fresh.append(torch.cat([x[n:] for x, n in zip(parts, self.prefixes, strict=True)]))
 
@@ -81,7 +83,12 @@ def test_scales_cover_only_the_fp8_prefix(ops, device, lengths, scales):
 def test_scaled_prefix_beside_an_unscaled_token(ops, device):
     q = torch.zeros(1, 1, 16, dtype=torch.float16, device=device)
     q[..., 0] = 1
-    cached, two, out, sums = filled([2], device).to(torch.float8_e4m3fn), filled([2], device), q * 0, ints([0, 1], device)
+    cached, two, out, sums = (
+        filled([2], device).to(torch.float8_e4m3fn),
+        filled([2], device),
+        q * 0,
+        ints([0, 1], device),
+    )
     arguments = q, q * 0, two, out, cached, cached, sums, sums, sums[:1], None, True, None, 1
     ops.extend_attention_fwd(*arguments, sm_scale=math.log(3), k_scale=0.5, v_scale=4.0)
     assert (out == 6.5).all()

@@ -11,14 +11,16 @@ from batches import Batch, filled, ints, poison
 GPU = torch.device("cuda")
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"),
+    pytest.mark.skipif(
+        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"
+    ),
 ]
 
 
 @pytest.fixture(autouse=True)
 def only_the_hopper_kernel(ops, monkeypatch):
     launch = importlib.import_module(f"{ops.__name__}._launch.attention")
-    monkeypatch.setattr(launch, "_attend_portable", lambda *_: pytest.fail("the portable kernel was chosen"))
+    monkeypatch.setattr(launch, "_attend_within_limits", lambda *_: pytest.fail("the portable kernel was chosen"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -66,6 +68,13 @@ def test_views_of_a_fused_projection_and_a_guarded_output(ops):
     for index in range(2):
         reference.check(out[index], None, q[index], k[index], v[index], visible=reference.band(200, 200, right=0))
     assert frame.isnan().sum() == frame.numel() - out.numel()
+
+
+def test_clipped_tiles_of_tensors_that_start_their_allocation(ops):
+    torch.cuda.empty_cache()
+    q, v = (torch.ones(tokens, 8, 128, dtype=torch.float16, device=GPU) for tokens in (2**17 + 1, 2**15 + 1))
+    out = ops.attention(q, v, v, causal=True)
+    assert not out[: -len(v)].any() and (out[-len(v) :] == 1).all()
 
 
 def test_repeated_runs_give_the_same_bits(ops):

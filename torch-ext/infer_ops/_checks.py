@@ -71,9 +71,10 @@ def writable(name: str, value: Tensor) -> None:
 def number(name: str, value: Any, positive: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not (0 if positive else -math.inf) < value < math.inf:
+    result = value if isinstance(value, float) else float(value)
+    if not (0 if positive else -math.inf) < result < math.inf:
         raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, got {value}")
-    return float(value)
+    return result
 
 
 def integer(name: str, value: Any, minimum: int | None = None, maximum: int | None = None) -> int:

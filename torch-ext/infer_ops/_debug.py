@@ -11,7 +11,9 @@ def check_attention(problem: Problem) -> None:
     queries = torch.full((problem.batch,), problem.q.shape[1], dtype=torch.int64, device="cpu")
     start, end = torch.zeros_like(queries), torch.full_like(queries, problem.capacity)
     if problem.cu_seqlens_q is not None:
-        queries = _running_sum("qo_indptr" if extend else "cu_seqlens_q", problem.cu_seqlens_q, problem.q.shape[1]).diff()
+        queries = _running_sum(
+            "qo_indptr" if extend else "cu_seqlens_q", problem.cu_seqlens_q, problem.q.shape[1]
+        ).diff()
     if problem.cu_seqlens_k is not None:
         sums = _running_sum("kv_indptr" if extend else "cu_seqlens_k", problem.cu_seqlens_k, problem.capacity)
         start, end = sums[:-1], sums[1:]

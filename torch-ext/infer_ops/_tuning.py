@@ -8,6 +8,7 @@ from ._device.specs import Tiles
 MAX_SPLITS = 256
 SPLIT_SCRATCH_BYTES = 2**26
 MIN_SPLIT_KEYS = 128
+MERGE_COST_KEYS = 256  # a merge takes about as long as a program needs for this many keys
 
 
 class Card(NamedTuple):
@@ -39,13 +40,16 @@ def attention_tiles(card: Card, rows: int, qk_dim: int, v_dim: int, itemsize: in
     if itemsize == 4:
         rows, keys, lookahead = (min(rows, 32), 32, 1) if max(qk_main, v_block) <= 64 else (16, 16, 1)
     elif max(qk_main, v_block) > 256:
-        rows, keys = min(rows, 32), 32
+        rows = min(rows, 64 if card.arch == 90 else 32)
+    elif rows <= 32:
+        # Few rows wait on memory. Several small programs on a core hide that better than one with a deep pipeline.
+        keys, lookahead = 4 * rows, 1
 
     while True:
         # Asynchronous products read their block from shared memory, so it stays there one round longer.
         buffers = max(1, lookahead + (card.arch >= 90 and rows >= 64))
         width = qk_main + qk_rest + (0 if v_in_k and v_block == qk_main else v_block)
-        staged = rows * (qk_main + qk_rest) + keys * (buffers * width + rows + (v_block if masked else 0))
+        staged = rows * (qk_main + qk_rest) + keys * (buffers * width + rows + masked * v_block)
         size = max(itemsize * staged + masked * 4 * buffers * rows * keys, 4 * rows * v_block) + 2048
         if size <= card.shared_bytes:
             break
@@ -64,14 +68,23 @@ def attention_tiles(card: Card, rows: int, qk_dim: int, v_dim: int, itemsize: in
         else:
             lookahead = 0  # then queries, keys and values take turns in the same memory
             break
-    warps = 8 if rows == 128 or rows * v_block > 8192 else 4
-    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, lookahead, rows >= 64, size)
+    warps = 8 if rows * v_block > 8192 or (v_block > 256 and keys > 32) else 4
+    # Four of the smallest programs fit a core's shared memory, and must then fit its registers too.
+    is_small = card.arch and itemsize == 2 and rows == 16 and width <= 256 and not masked
+    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, 128 if is_small else None, lookahead, rows >= 64, size)
+
+
+def fresh_keys(tiles: Tiles) -> int:
+    """Short tiles have few fresh keys. A small block for them saves registers, so that more programs fit a core."""
+    return min(tiles.keys, 32) if tiles.rows <= 32 else tiles.keys
 
 
 def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, split_bytes: int) -> int:
     """As many splits as run at once, if each has enough keys and their scratch memory stays bounded."""
-    resident = card.cores * max(1, min(card.shared_bytes // tiles.shared_bytes, 16 // tiles.warps))
-    return max(1, min(resident // programs, keys // MIN_SPLIT_KEYS, SPLIT_SCRATCH_BYTES // split_bytes, MAX_SPLITS))
+    per_core = max(1, min(card.shared_bytes // tiles.shared_bytes, 3 if tiles.rows == 16 else 8 // tiles.warps))
+    limits = card.cores * per_core // programs, keys // MIN_SPLIT_KEYS, SPLIT_SCRATCH_BYTES // split_bytes, MAX_SPLITS
+    splits = max(1, min(limits))
+    return splits if keys - keys // splits >= MERGE_COST_KEYS else 1
 
 
 def _cover(dim: int) -> tuple[int, int]:

@@ -92,7 +92,9 @@ def extend(
     check.tensor("k_buffer", k_buffer, check.FLOATS + check.FP8, dims=(3,))
     check.tensor("o_extend", out, check.FLOATS)
     qo_indptr = check.running_sum("qo_indptr", qo_indptr, q.device)
-    problem = _start(q, k_buffer, v_buffer, qo_indptr, scale, out, None, ("q_extend", "k_buffer", "v_buffer", "o_extend"))
+    problem = _start(
+        q, k_buffer, v_buffer, qo_indptr, scale, out, None, ("q_extend", "k_buffer", "v_buffer", "o_extend")
+    )
     for name, fresh, cached in ("k_extend", k, k_buffer), ("v_extend", v, v_buffer):
         check.tensor(name, fresh, (q.dtype,), q.device)
         check.shape(name, fresh, (q.shape[0], *cached.shape[1:]), "q_extend's tokens, the buffer's heads and dim")

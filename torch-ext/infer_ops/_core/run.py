@@ -39,7 +39,7 @@ def _run(problem: Problem) -> None:
 
 
 def _schema() -> str:
-    types = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
+    types: dict[object, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
     written = {"out": "Tensor(a!)", "lse": "Tensor(b!)?"}
     fields = dataclasses.fields(Problem)
     return f"({', '.join(f'{written.get(field.name) or types[field.type]} {field.name}' for field in fields)}) -> ()"

@@ -13,12 +13,15 @@ from .._launch import merge as kernels
 from .._ops import add_op_namespace_prefix
 
 MAX_DIM = 8192
+MAX_ROWS = 2**30
 
 
 def check_state(out_name: str, out: Any, lse_name: str, lse: Any, like: Tensor | None = None) -> None:
     check.tensor(out_name, out, check.FLOATS, None if like is None else like.device)
     if out.dim() < 2 or not 1 <= out.shape[-1] <= MAX_DIM:
         raise ValueError(f"{out_name} must be [..., heads, dim] with a dim of 1 to {MAX_DIM}, got {list(out.shape)}")
+    if out.numel() >= MAX_ROWS * out.shape[-1]:
+        raise ValueError(f"{out_name} must have fewer than {MAX_ROWS} rows, got shape {list(out.shape)}")
     if like is not None:
         check.shape(out_name, out, like.shape, "that of the first state")
     check.tensor(lse_name, lse, check.FLOATS, out.device)

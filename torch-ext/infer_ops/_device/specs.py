@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+TMA_SPAN = 2**30  # see hopper/transfers.py
+
 
 class View(NamedTuple):
     """A tensor `[outer, token, head, dim]` whose last stride is 1, as its address and three strides."""
@@ -33,6 +35,7 @@ class Tiles:
     qk_rest: int
     v_block: int  # wider values are shared out between programs
     warps: int
+    registers: int | None  # a cap for each thread
     lookahead: int  # how many blocks of keys are loaded ahead of the one in use
     interior: bool  # whether blocks that every row sees get a loop of their own, without masks
     shared_bytes: int  # an upper estimate
@@ -42,6 +45,7 @@ class Tiles:
 class Part:
     """What is known at compile time about the cached or the fresh keys."""
 
+    keys: int  # in a block
     page_size: int  # 0 without a page table
     fp8: Fp8 | None
     v_in_k: bool  # the values are the first columns of the keys
@@ -80,5 +84,3 @@ class HopperSpec:
     rows: int = 128  # tokens in a tile: 64 for each of two warpgroups
     keys: int = 128
     stages: int = 2
-    q_registers: bool = False
-    packed: bool = True

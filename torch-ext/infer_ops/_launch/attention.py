@@ -28,7 +28,17 @@ def attend(problem: Problem) -> None:
     elif hopper.serves(problem, card):
         hopper.attend(problem, card)
     else:
+        _attend_within_limits(problem, card)
+
+
+def _attend_within_limits(problem: Problem, card: Card) -> None:
+    """Shared memory is estimated. If this compiler needs more for this mix of options, smaller tiles are tried."""
+    from triton import OutOfResources
+
+    try:
         _attend_portable(problem, card)
+    except OutOfResources:
+        _attend_portable(problem, card._replace(shared_bytes=card.shared_bytes // 2))
 
 
 def _clear(problem: Problem) -> None:
@@ -64,8 +74,12 @@ def _attend_portable(problem: Problem, card: Card) -> None:
     fp8 = _fp8_as_bytes(p.k.dtype, card)
     k, v = (p.k, p.v) if fp8 is None else (p.k.view(torch.uint8), p.v.view(torch.uint8))
     reusable = tiles.qk_main == tiles.v_block == v_dim
-    cached = Part(page_size if paged else 0, fp8, reusable and cached_shares, masked and p.mask_cached)
-    fresh = Part(0, None, reusable and fresh_shares, masked) if has_fresh and not p.skip_fresh else None
+    cached = Part(tiles.keys, page_size if paged else 0, fp8, reusable and cached_shares, masked and p.mask_cached)
+    fresh = (
+        Part(_tuning.fresh_keys(tiles), 0, None, reusable and fresh_shares, masked)
+        if has_fresh and not p.skip_fresh
+        else None
+    )
     features = _features(p, upcast, card)
     runtime.launch(
         kernel, slots * splits * per_tile, p.q.device,
@@ -75,7 +89,7 @@ def _attend_portable(problem: Problem, card: Card) -> None:
         p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
         p.sinks, p.alibi_slopes, stride(p.alibi_slopes, 0), p.boundaries, p.tree_mask, *_mask_arguments(p),
         None if p.skip_cached else cached, fresh, has_fresh, tiles, features,
-        num_warps=tiles.warps,
+        num_warps=tiles.warps, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
     if splits > 1:
         span = None if p.clear_padding else p.cu_seqlens_q

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._device.specs import HopperSpec
+from .._device.specs import TMA_SPAN, HopperSpec
 from .._problem import Problem
 from .._tuning import Card, ceil_div
 from . import runtime
@@ -16,8 +16,6 @@ from . import runtime
 HEAD_DIM = 128
 MIN_QUERIES = 64
 SECTION_BYTES = 2**24  # keys and values that are in use at once: L2 holds them even if each of its halves has a copy
-PERSISTENT = True
-OPTIONS = {}
 
 
 def serves(problem: Problem, card: Card) -> bool:
@@ -37,7 +35,7 @@ def serves(problem: Problem, card: Card) -> bool:
         and p.left >= p.capacity > 0
         and p.scale > 1e-30
         and p.k_factor == p.v_factor == 1
-        and all(_is_aligned(tensor) for tensor in (p.q, p.k, p.v, p.out))
+        and all(_suits_tma(tensor) for tensor in (p.q, p.k, p.v, p.out))
         and _is_available()
     )
 
@@ -47,18 +45,18 @@ def attend(problem: Problem, card: Card) -> None:
 
     p = problem
     outer, tokens, heads, _ = p.q.shape
-    spec = HopperSpec(heads, heads // p.k.shape[2], HEAD_DIM, **OPTIONS)
+    spec = HopperSpec(heads, heads // p.k.shape[2], HEAD_DIM)
     slots = ceil_div(tokens, spec.rows) if p.cu_seqlens_q is None else tokens // spec.rows + p.batch + 2
     lanes = outer * heads
     head_bytes = 2 * p.capacity * HEAD_DIM * p.k.element_size() * (p.batch if p.k.shape[0] > outer else 1)
     section_lanes = min(lanes, spec.group * max(1, SECTION_BYTES // head_bytes))
     # The zigzag balances only lengths that the host knows. Ragged batches are left to the card's own scheduler.
     ragged = p.batch > 1 and any(x is not None for x in (p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens))
-    programs = lanes * slots if ragged or not PERSISTENT else min(lanes * slots, card.cores)
-    half = spec.rows // 2
+    programs = lanes * slots if ragged else min(lanes * slots, card.cores)
+    blocks = (p.q, spec.rows // 2), (p.k, spec.keys), (p.v, spec.keys), (p.out, spec.rows // 2)
+    descriptors, outer_tokens = zip(*(_describe(*block) for block in blocks), strict=True)
     runtime.launch(
-        kernel, programs, p.q.device,
-        _describe(p.q, half), _describe(p.k, spec.keys), _describe(p.v, spec.keys), _describe(p.out, half),
+        kernel, programs, p.q.device, *descriptors, *outer_tokens,
         p.lse, p.scale * math.log2(math.e), lanes, section_lanes, slots, p.batch, tokens, p.capacity, p.right,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec, num_warps=4, maxnreg=168,
     )  # fmt: skip
@@ -74,31 +72,27 @@ def _is_available() -> bool:
     return True
 
 
-def _is_aligned(tensor: Tensor) -> bool:
-    """TMA takes addresses and strides that are multiples of 16 bytes, and no stride of 0."""
-    steps = (step for size, step in zip(tensor.shape[:3], tensor.stride(), strict=False) if size > 1)
-    return tensor.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in steps)
+def _suits_tma(tensor: Tensor) -> bool:
+    """TMA takes addresses and strides that are multiples of 16 bytes, no stride of 0, and 32-bit coordinates."""
+    outer, tokens, heads, _ = tensor.shape
+    _, outer_step, token_step, head_step = runtime.view(tensor)
+    aligned = tensor.data_ptr() % 16 == 0 and token_step % 8 == 0 and head_step % 8 == 0
+    if not aligned or (tokens > 1 and token_step == 0) or (heads > 1 and head_step == 0):
+        return False
+    token_step = token_step or 8
+    return outer_step % token_step == 0 and (outer - 1) * (outer_step // token_step) + tokens < TMA_SPAN
 
 
-class _Address:
-    """Stands in for a tensor in a descriptor whose base lies before its storage."""
-
-    def __init__(self, address: int, dtype: torch.dtype) -> None:
-        self.address, self.dtype = address, dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-def _describe(tensor: Tensor, rows: int) -> Any:
-    """The five-dimensional form that `_device/hopper/transfers.py` explains."""
+def _describe(tensor: Tensor, rows: int) -> tuple[Any, int]:
+    """The five-dimensional form that `_device/hopper/transfers.py` explains, and the batch stride in tokens."""
     from .._device.hopper.versions import TensorDescriptor
 
-    outer, tokens, heads, dim = tensor.shape
-    outer_step, token_step, head_step = (step or dim for step in runtime.view(tensor)[1:])
-    base = _Address((tensor.data_ptr() - tokens * token_step * tensor.element_size()) % 2**64, tensor.dtype)
-    shape, steps = [outer, heads, tokens + 1, tokens, dim], [outer_step, head_step, token_step, token_step, 1]
-    return TensorDescriptor(base, shape, steps, [1, 1, 1, rows, dim], _layout(rows, dim))
+    _, _, heads, dim = tensor.shape
+    _, outer_step, token_step, head_step = runtime.view(tensor)
+    token_step, rewind = token_step or 8, 2**64 // TMA_SPAN // tensor.element_size()
+    shape = [TMA_SPAN + 1, heads, TMA_SPAN, TMA_SPAN, dim]
+    steps = [rewind - token_step, head_step or 8, token_step, token_step, 1]
+    return TensorDescriptor(tensor, shape, steps, [1, 1, 1, rows, dim], _layout(rows, dim)), outer_step // token_step
 
 
 @functools.cache

@@ -18,7 +18,7 @@ def merge_pair(
     rows = max(1, 2048 // power_of_two(dim))
     runtime.launch(
         kernel, ceil_div(lse.numel(), rows), out.device, view(out), lse, view(a), a_lse, view(b), b_lse,
-        None if keep is None else keep.view(torch.uint8), lse.numel(), heads, dim, rows, base2,
+        None if keep is None else keep.view(torch.uint8), lse.numel(), heads, dim, rows, base2, num_warps=8,
     )  # fmt: skip
 
 
@@ -35,14 +35,13 @@ def merge_stack(
     from .._device.attention.merge import merge_stack as kernel
 
     states, tokens, heads, dim = outs.shape
-    if states > 8:
-        state_block, columns, rows = 64, min(power_of_two(dim), 32), 1
-    else:
-        state_block, columns = 8, min(power_of_two(dim), 128)
-        rows = 256 // columns
+    # Each warp has a row to itself, so that sums over the states need no barrier.
+    rows, state_block, widest = (1, 32, 64) if states > 16 else (4, 8, 128)
+    columns = min(power_of_two(dim), widest)
     runtime.launch(
         kernel, ceil_div(tokens * heads, rows) * ceil_div(dim, columns), out.device,
         view(out), lse, view(outs), lses, *lses.stride(), states, tokens * heads, out.shape[-3],
         cu_seqlens, 0 if cu_seqlens is None else len(cu_seqlens) - 1,
-        heads, dim, rows, state_block, columns, base2, dependent, **({"launch_pdl": True} if dependent else {}),
+        heads, dim, rows, state_block, columns, base2, dependent,
+        num_warps=rows, **({"launch_pdl": True} if dependent else {}),
     )  # fmt: skip

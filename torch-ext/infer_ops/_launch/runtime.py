@@ -22,7 +22,7 @@ FP8_FORMATS = {
 def card(device: torch.device) -> Card:
     if device.type == "cpu":
         return INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(0, properties.multi_processor_count, properties.shared_memory_per_block)
     arch = 10 * properties.major + properties.minor

@@ -34,7 +34,9 @@ def locate(source: Source, key: tl.tensor, wanted: tl.tensor, PAGE_SIZE: tl.cons
 
 @triton.jit
 def row_starts(view: View, outer: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return view.base + head.to(tl.int64) * view.head + (outer.to(tl.int64) * view.outer + token.to(tl.int64) * view.token)
+    return (
+        view.base + head.to(tl.int64) * view.head + (outer.to(tl.int64) * view.outer + token.to(tl.int64) * view.token)
+    )
 
 
 @triton.jit

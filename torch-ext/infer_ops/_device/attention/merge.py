@@ -41,7 +41,7 @@ def merge_pair(
     BASE2: tl.constexpr,
 ) -> None:
     """`out` may be `a`. Tokens whose `keep` is 0 are not written."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, zero = row // HEADS, row % HEADS, tl.full([], 0, tl.int32)
     column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     valid = row < row_count
@@ -88,7 +88,7 @@ def merge_stack(
 ) -> None:
     """Works on blocks `[ROWS, STATES, COLUMNS]`, so that a few rows with many states still fill the card."""
     BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = tl.program_id(0) // BLOCKS * ROWS + tl.arange(0, ROWS)
     token, head = row // HEADS, row % HEADS
     column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     valid = row < row_count
@@ -105,7 +105,7 @@ def merge_stack(
         present = valid[:, None] & (state < states)
         starts = row_starts(outs, state, token[:, None], head[:, None])
         block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
-        at = (token * lses_token + head * lses_head)[:, None] + state * lses_state
+        at = (token.to(tl.int64) * lses_token + head.to(tl.int64) * lses_head)[:, None] + state * lses_state
         levels = tl.load(lses + at, present, float("-inf")).to(tl.float32)
         new_peak = tl.maximum(peak, tl.max(levels, 1))
         weights, decay = _weight(levels, new_peak[:, None], BASE2), _weight(peak, new_peak, BASE2)

@@ -37,24 +37,25 @@ def _step(
 ) -> State:
     q_main, q_rest, gain, v_first = queries
     DTYPE: tl.constexpr = q_main.dtype
+    FP8: tl.constexpr = PART.fp8
     QK: tl.constexpr = FEATURES.qk_dim
     MAIN: tl.constexpr = TILES.qk_main
-    key = start + tl.arange(0, TILES.keys)
-    wanted = key < end if EDGE else tl.full([TILES.keys], True, tl.int1)
+    key = start + tl.arange(0, PART.keys)
+    wanted = key < end if EDGE else tl.full([PART.keys], True, tl.int1)
     page, place, readable = keys.locate(source, key, wanted, PART.page_size)
 
     k_rows = keys.row_starts(k, page, place, source.head)
-    k_main = keys.load_rows(k_rows, readable, 0, MAIN, QK, MAIN <= QK, PART.fp8, DTYPE)
+    k_main = keys.load_rows(k_rows, readable, 0, MAIN, QK, MAIN <= QK, FP8, DTYPE)
     products = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
     if TILES.qk_rest > 0:
-        k_rest = keys.load_rows(k_rows, readable, MAIN, TILES.qk_rest, QK, MAIN + TILES.qk_rest == QK, PART.fp8, DTYPE)
+        k_rest = keys.load_rows(k_rows, readable, MAIN, TILES.qk_rest, QK, MAIN + TILES.qk_rest == QK, FP8, DTYPE)
         products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
     if PART.v_in_k:
         values = k_main
     else:
         v_rows = keys.row_starts(v, page, place, source.head)
         WHOLE: tl.constexpr = FEATURES.v_dim % TILES.v_block == 0
-        values = keys.load_rows(v_rows, readable, v_first, TILES.v_block, FEATURES.v_dim, WHOLE, PART.fp8, DTYPE)
+        values = keys.load_rows(v_rows, readable, v_first, TILES.v_block, FEATURES.v_dim, WHOLE, FP8, DTYPE)
 
     position = logits.key_positions(key, wanted, rules, FEATURES) if EDGE else key
     block = logits.shape(products, gain, position, rows, rules, FEATURES)
@@ -86,7 +87,7 @@ def sweep(
     FEATURES: tl.constexpr,
 ) -> State:
     """Visits the keys `low .. high - 1`. Every row sees those among them in `shared_low .. shared_high - 1`."""
-    KEYS: tl.constexpr = TILES.keys
+    KEYS: tl.constexpr = PART.keys
     # Loading page ids is a level of its own in the pipeline, and Triton shares the stages out between the levels.
     STAGES: tl.constexpr = 1 + TILES.lookahead * (2 if PART.page_size > 0 else 1)
     blocks = tl.cdiv(tl.maximum(high - low, 0), KEYS)

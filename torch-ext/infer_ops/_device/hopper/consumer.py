@@ -6,8 +6,8 @@ Blocks run from the diagonal backwards, so only the first one or two need a mask
 from ..attention.softmax import FLOOR, LN_2
 from . import schedule, transfers
 from .schedule import Work
-from .transfers import Ring
-from .versions import Buffer, Descriptor, barrier, gl, jit, mma, mma_wait, tma_store_wait
+from .transfers import Ring, Tiled
+from .versions import Buffer, gl, jit, mma, mma_wait, tma_store_wait
 
 ROWS = gl.constexpr(64)
 
@@ -20,31 +20,26 @@ def _hide(scores: gl.tensor, visible: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _as_operand(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Weights cross a loop's back edge in fp32: 16-bit ones would be unpacked and packed again there."""
-    OPERAND: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=weights.type.layout, k_width=2)
-    if weights.dtype == gl.int32:
-        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [weights], DTYPE.value, is_pure=True, pack=2)
-    return gl.convert_layout(weights.to(DTYPE), OPERAND)
+def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounds each pair into its first word. 16-bit values that cross a loop's back edge would be shuffled there."""
+    ASM: gl.constexpr = "cvt.rn." + ("bf16x2" if DTYPE == gl.bfloat16 else "f16x2") + ".f32 $0, $3, $2; mov.b32 $1, 0;"
+    return gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [weights], gl.int32, is_pure=True, pack=2)
 
 
 @jit
-def _pack(weights: gl.tensor, DTYPE: gl.constexpr, ON: gl.constexpr) -> gl.tensor:
-    if ON:
-        KIND: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
-        ASM: gl.constexpr = "cvt.rn." + KIND + ".f32 $0, $3, $2; mov.b32 $1, 0;"
-        weights = gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [weights], gl.int32, is_pure=True, pack=2)
-    return weights
+def _unpack(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Costs no instruction."""
+    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, is_pure=True, pack=2)
+    return gl.convert_layout(weights, gl.DotOperandLayout(operand_index=0, parent=words.type.layout, k_width=2))
 
 
 @jit
 def _step(
     state: gl.tuple, q: Buffer, k_ring: Ring, v_ring: Ring, use: gl.tensor, scale: gl.tensor, visible: gl.tensor | None
 ) -> tuple[gl.tensor, ...]:
-    acc, weights, peak, total = state
-    PACKED: gl.constexpr = weights.dtype == gl.int32
-    p = _as_operand(weights, q.dtype)
-    unused = gl.zeros_like(weights, dtype=gl.float32)
+    acc, words, peak, total = state
+    p = _unpack(words, q.dtype)
+    unused = gl.zeros_like(words, dtype=gl.float32)
     qk = mma(q, transfers.acquire(k_ring, use).permute((1, 0)), unused, use_acc=False, is_async=True)
     pv = mma(p, transfers.acquire(v_ring, use - 1), acc, is_async=True)
     scores = mma_wait(1, deps=[qk])
@@ -58,7 +53,7 @@ def _step(
     # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
     acc, p = mma_wait(0, deps=[pv, p])
     transfers.release(v_ring, use - 1)
-    return acc * decay[:, None], _pack(weights, q.dtype, PACKED), new_peak, total
+    return acc * decay[:, None], _pack(weights, q.dtype), new_peak, total
 
 
 @jit
@@ -68,7 +63,7 @@ def consume(
     k_ring: Ring,
     v_ring: Ring,
     staging: Buffer,
-    out: Descriptor,
+    out: Tiled,
     lse: gl.tensor | None,
     scale: gl.tensor,
     HALF: gl.constexpr,
@@ -77,17 +72,12 @@ def consume(
     KEYS: gl.constexpr = SPEC.keys
     V_DIM: gl.constexpr = SPEC.v_dim
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, KEYS, 16])
-    OPERAND: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=MMA, k_width=2)
     row = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, MMA))
     q_use, use = gl.to_tensor(HALF), gl.to_tensor(0)
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
             q = transfers.acquire(q_ring, q_use)
-            if SPEC.q_registers:
-                q = q.load(OPERAND)
-                barrier()
-                transfers.release(q_ring, q_use)
             zeros = gl.zeros([ROWS, KEYS], gl.float32, MMA)
             qk = mma(q, transfers.acquire(k_ring, use).permute((1, 0)), zeros, use_acc=False, is_async=True)
             visible = gl.minimum(item.first_row_keys + row, item.keys) - (item.blocks - 1) * KEYS
@@ -96,7 +86,7 @@ def consume(
             scores = _hide(scores, visible)
             peak = gl.maximum(gl.max(scores, 1) * scale, FLOOR)
             weights = gl.exp2(scores * scale - peak[:, None])
-            state = gl.zeros([ROWS, V_DIM], gl.float32, MMA), _pack(weights, out.dtype, SPEC.packed), peak, gl.sum(weights, 1)
+            state = gl.zeros([ROWS, V_DIM], gl.float32, MMA), _pack(weights, q.dtype), peak, gl.sum(weights, 1)
 
             shared_blocks = gl.maximum(item.first_row_keys + HALF * ROWS, 0) // KEYS
             masked = gl.maximum(item.blocks - shared_blocks, 1)
@@ -104,12 +94,11 @@ def consume(
                 state = _step(state, q, k_ring, v_ring, use + block, scale, visible + block * KEYS)
             for later in range(use + masked, use + item.blocks):
                 state = _step(state, q, k_ring, v_ring, later, scale, None)
-            if not SPEC.q_registers:
-                transfers.release(q_ring, q_use)
+            transfers.release(q_ring, q_use)
             q_use, use = q_use + 2, use + item.blocks
 
-            acc, weights, peak, total = state
-            p = _as_operand(weights, out.dtype)
+            acc, words, peak, total = state
+            p = _unpack(words, q.dtype)
             pv = mma(p, transfers.acquire(v_ring, use - 1), acc, is_async=True)
             divisor = gl.where(total == 0, 1.0, total)
             normaliser = 1 / divisor
@@ -120,7 +109,7 @@ def consume(
                 gl.store(lse + at, level, token < item.q_end)
             acc, p = mma_wait(0, deps=[pv, p])
             transfers.release(v_ring, use - 1)
-            result = (acc * normaliser[:, None]).to(out.dtype)
+            result = (acc * normaliser[:, None]).to(q.dtype)
             first = item.q_first + HALF * ROWS
             transfers.write(staging.index(HALF), result, out, item.q_outer, item.head, first, item.q_end)
     tma_store_wait(0)

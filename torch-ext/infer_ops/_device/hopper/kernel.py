@@ -3,12 +3,14 @@
 from . import schedule, transfers
 from .consumer import ROWS, consume
 from .schedule import Work
-from .transfers import Ring
+from .transfers import Ring, Tiled
 from .versions import Descriptor, fence_async_shared, gl, jit
 
 
 @jit
-def produce(work: Work, q_ring: Ring, k_ring: Ring, v_ring: Ring, q: Descriptor, k: Descriptor, v: Descriptor, SPEC: gl.constexpr) -> None:
+def produce(
+    work: Work, q_ring: Ring, k_ring: Ring, v_ring: Ring, q: Tiled, k: Tiled, v: Tiled, SPEC: gl.constexpr
+) -> None:
     q_use, use = gl.to_tensor(0), gl.to_tensor(0)
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
@@ -26,7 +28,7 @@ def produce(work: Work, q_ring: Ring, k_ring: Ring, v_ring: Ring, q: Descriptor,
 
 
 @jit(
-    do_not_specialize=["lanes", "section_lanes", "slots", "batch", "tokens", "capacity", "right"],
+    do_not_specialize="q_outer k_outer v_outer out_outer lanes section_lanes slots batch tokens capacity right".split(),
     do_not_specialize_on_alignment=["lse", "cu_seqlens_q", "cu_seqlens_k", "kv_starts", "kv_lens"],
 )
 def attend(
@@ -34,6 +36,10 @@ def attend(
     k: Descriptor,
     v: Descriptor,
     out: Descriptor,
+    q_outer: gl.tensor,
+    k_outer: gl.tensor,
+    v_outer: gl.tensor,
+    out_outer: gl.tensor,
     lse: gl.tensor | None,
     scale: gl.tensor,  # positive, and times log2(e)
     lanes: gl.tensor,
@@ -60,9 +66,9 @@ def attend(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (consume, (work, q_ring, k_ring, v_ring, staging, out, lse, scale, 0, SPEC)),
-            (consume, (work, q_ring, k_ring, v_ring, staging, out, lse, scale, 1, SPEC)),
-            (produce, (work, q_ring, k_ring, v_ring, q, k, v, SPEC)),
+            (consume, (work, q_ring, k_ring, v_ring, staging, Tiled(out, out_outer), lse, scale, 0, SPEC)),
+            (consume, (work, q_ring, k_ring, v_ring, staging, Tiled(out, out_outer), lse, scale, 1, SPEC)),
+            (produce, (work, q_ring, k_ring, v_ring, Tiled(q, q_outer), Tiled(k, k_outer), Tiled(v, v_outer), SPEC)),
         ],
         [4, 1],
         [240, 24],

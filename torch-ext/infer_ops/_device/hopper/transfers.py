@@ -1,14 +1,36 @@
 """Moves tiles between global and shared memory with TMA, through rings of buffers.
 
 TMA clips a copy only at the edges of its tensor, but a tile must stop at the end of its sequence: what follows may be
-NaN, or another sequence's output. So a tensor of L tokens is described as `[outer, head, end, token, dim]`, where `end`
-and `token` both have the token stride and the base lies L tokens early. Token t of a sequence that ends at e is then
-`(e, L - e + t)`, which leaves the tensor exactly when t reaches e. Loads past it give zeros and stores are dropped.
+NaN, or another sequence's output. So a tensor is described as `[rewind, head, end, token, dim]`, where `end` and
+`token` both have the token stride and `token` has size SPAN. Token t of a sequence that ends at e is `(e, SPAN - e +
+t)`, which leaves the tensor exactly when t reaches e: loads then give zeros and stores are dropped. That address is
+SPAN tokens too far, and index SPAN of `rewind`, whose stride is 2^64 / SPAN less the token stride, takes it back by
+wrapping around. Moving the base back instead would fault, since the hardware needs it to be mapped. A batch entry adds
+to `end`.
 """
 
 from typing import Any, NamedTuple
 
-from .versions import Buffer, Descriptor, barrier, fence_async_shared, gl, jit, mbarrier, tma_load, tma_store, tma_store_wait
+from ..specs import TMA_SPAN
+from .versions import (
+    Buffer,
+    Descriptor,
+    barrier,
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    tma_load,
+    tma_store,
+    tma_store_wait,
+)
+
+SPAN = gl.constexpr(TMA_SPAN)
+
+
+class Tiled(NamedTuple):
+    descriptor: Any
+    outer_tokens: Any  # the batch stride, in tokens
 
 
 class Ring(NamedTuple):
@@ -50,14 +72,19 @@ def _as_block(descriptor: Descriptor, buffer: Buffer) -> Buffer:
 
 
 @jit
+def _coordinates(tensor: Tiled, outer: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor) -> gl.tuple:
+    return SPAN, head, outer * tensor.outer_tokens + end, SPAN - end + token, 0
+
+
+@jit
 def refill(
-    ring: Ring, use: gl.tensor, descriptor: Descriptor, outer: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor
+    ring: Ring, use: gl.tensor, tensor: Tiled, outer: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor
 ) -> None:
     stage, phase = _slot(ring, use)
     mbarrier.wait(ring.empty.index(stage), phase ^ 1)
-    mbarrier.expect(ring.full.index(stage), descriptor.block_type.nbytes)
-    place = [outer, head, end, descriptor.shape[3] - end + token, 0]
-    tma_load(descriptor, place, ring.full.index(stage), _as_block(descriptor, ring.buffers.index(stage)))
+    mbarrier.expect(ring.full.index(stage), tensor.descriptor.block_type.nbytes)
+    block = _as_block(tensor.descriptor, ring.buffers.index(stage))
+    tma_load(tensor.descriptor, _coordinates(tensor, outer, head, token, end), ring.full.index(stage), block)
 
 
 @jit
@@ -75,7 +102,7 @@ def release(ring: Ring, use: gl.tensor) -> None:
 
 @jit
 def write(
-    buffer: Buffer, tile: gl.tensor, descriptor: Descriptor, outer: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor
+    buffer: Buffer, tile: gl.tensor, tensor: Tiled, outer: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor
 ) -> None:
     """Starts a store through `buffer`, once the previous one has left it."""
     tma_store_wait(0)
@@ -83,4 +110,4 @@ def write(
     buffer.store(tile)
     fence_async_shared()
     barrier()
-    tma_store(descriptor, [outer, head, end, descriptor.shape[3] - end + token, 0], _as_block(descriptor, buffer))
+    tma_store(tensor.descriptor, _coordinates(tensor, outer, head, token, end), _as_block(tensor.descriptor, buffer))
