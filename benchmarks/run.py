@@ -8,10 +8,13 @@ from pathlib import Path
 import kernels
 import torch
 
-from . import attention, report, timing
+from . import attention, report, sampling, timing
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = {suite.__name__: suite for suite in (attention.prefill, attention.paged, attention.merge)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (attention.prefill, attention.paged, attention.merge, sampling.sampling, sampling.sampling_variants)
+}
 
 
 def describe_machine() -> str:

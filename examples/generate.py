@@ -1,4 +1,4 @@
-"""A language model answers a question about a long text, with its attention run by infer-ops."""
+"""A language model answers a question about a long text, with its attention and sampling run by infer-ops."""
 
 import argparse
 import os
@@ -24,6 +24,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     parser.add_argument("--prompt-file", type=Path, help="a UTF-8 text and its question (default: a harbour's log)")
     parser.add_argument("--max-new-tokens", type=int, default=48, help="the longest answer (default: 48)")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with any of the next four)")
+    parser.add_argument("--top-k", type=int, help="keep the k best tokens")
+    parser.add_argument("--top-p", type=float, help="keep the best tokens that hold this share of the probability")
+    parser.add_argument("--min-p", type=float, help="keep tokens with this share of the best one's probability")
+    parser.add_argument("--seed", type=int, help="repeat a sampled answer")
     parser.add_argument("--kernel", help="a published copy of the package to trust and run (default: the local build)")
     args = parser.parse_args()
     if args.max_new_tokens < 1:
@@ -64,6 +69,17 @@ def load_package(repo: str | None) -> ModuleType:
                 sys.exit("There is no local build: run `make build` first.")
             os.environ["LOCAL_KERNELS"] = ":".join([*overrides, f"{repo}={ROOT / 'build'}"])
     return get_kernel(repo, version=1, trust_remote_code=True)
+
+
+def make_sampler(ops: ModuleType, args: argparse.Namespace) -> Any:
+    names = "temperature", "top_k", "top_p", "min_p", "seed"
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    sampler = ops.hf.SamplingProcessor(**given or {"temperature": 0.0})
+    try:  # a bad value shows at the first call, which should come before the model is loaded
+        sampler(torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 2))
+    except ValueError as error:
+        sys.exit(f"Bad sampling option: {error}")
+    return sampler
 
 
 def load_model(name: str, attention: str, device: torch.device) -> tuple[Any, Any]:
@@ -123,6 +139,7 @@ def main() -> None:
     args = parse_arguments()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     ops = load_package(args.kernel)
+    sampler = make_sampler(ops, args)
     model, tokenizer = load_model(args.model, ops.hf.register(), device)
 
     ids = encode(tokenizer, args.prompt).to(device)
@@ -132,7 +149,7 @@ def main() -> None:
     print(f"Back end:    {back_end(device)}")
     print(f"Prompt:      {tokens:,} tokens, ending in: {args.prompt.strip().splitlines()[-1][-100:]}", flush=True)
 
-    options = {"attention_mask": torch.ones_like(ids), "do_sample": False}
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "logits_processor": [sampler]}
     if device.type == "cuda":
         print("Compiling the kernels", file=sys.stderr)
         model.generate(ids, max_new_tokens=min(4, args.max_new_tokens), **options)

@@ -47,10 +47,11 @@ def dense(ops, tokens, dtype=BF16, packed=False):
 
 
 def quick(ops):
-    """One of each kernel."""
+    """One kernel of each family."""
     paged(ops, 1, kv_dtype=E4M3)
     dense(ops, 300, packed=True)
     ops.merge_attention([empty(3, 8, 128)] * 2, [empty(3, 8, dtype=FP32)] * 2)
+    ops.sample(empty(2, 32000), top_k=50)
     cache = empty(3, 16, 2, 128, dtype=E4M3)
     ops.write_kv(empty(5, 2, 128), empty(5, 2, 128), cache, cache, index(5), k_scale=empty(2), v_scale=2.0)
 
@@ -67,6 +68,19 @@ def tiles(ops):
     for dims in (17, 19), (64, 64), (256, 256), (576, 512):
         paged(ops, 64, dims, FP32)
     dense(ops, 300, FP16)
+
+
+def sampling(ops):
+    target, drafts, each = empty(2, 3, 151936), index(2, 2), empty(2, dtype=FP32)
+    history = {"prompt_tokens": index(2, 9), "output_tokens": index(2, 9), "repetition_penalty": each}
+    ops.sample(target[:, 0], each, index(2), each, each, **history, return_details=True, top_n=3)
+    ops.filter_logits(empty(2, 2**20 + 1, dtype=FP32), top_k=9, allowed_tokens=index(2, 2**15 + 1))
+    ops.verify(target, target[:, :2], drafts, top_p=0.9, **history, seed=1, return_valid=True)
+    ops.verify_tree(target, index(2, 3), index(2, 3).long(), 0.0, **history)
+    theirs = ops.compat.flashinfer.sampling
+    theirs.top_k_top_p_sampling_from_probs(empty(2, 7, dtype=FP16), 3, 0.9, index(4), "joint")
+    theirs.top_p_renorm_probs(empty(2, 999, dtype=FP32), 0.9)
+    theirs.chain_speculative_sampling(target[:, :2], drafts, target)
 
 
 def features(ops):
@@ -87,6 +101,13 @@ def sweep(ops):
         paged(ops, queries, batch=batch, width=width, return_lse=True)
     for tokens in sizes:
         dense(ops, 128 + tokens, packed=True)
+        history = {
+            "output_tokens": index(tokens, tokens),
+            "presence_penalty": tokens / 2,
+            "seed": tokens**7,
+            "offset": tokens,
+        }
+        ops.sample(empty(tokens, 50257), tokens / 2, tokens, empty(tokens), **history)
 
 
 def main(build, card, check):
@@ -95,7 +116,7 @@ def main(build, card, check):
         warnings.simplefilter("always")
         if check == "unknown_triton":
             offline.triton.__version__ = "4.0.0"
-        {"quick": quick, "tiles": tiles, "features": features}.get(check, sweep)(ops)
+        {"quick": quick, "tiles": tiles, "features": features, "sampling": sampling}.get(check, sweep)(ops)
     report = []
     for launch in {launch.variant: launch for launch in launches}.values():
         entry = {"kernel": launch.name, "tiles": str(launch.bound[0].get("TILES")), "limit": offline.CARDS[card][2]}

@@ -32,11 +32,12 @@ def test_expired_slots_and_pages_do_not_matter(ops, device):
     assert (ops.paged_attention(zeros(device, 1), k, v, table, ints([100], device), window=8) == 1).all()
 
 
-@pytest.mark.parametrize("additive", [False, True])
-def test_masked_slots_do_not_matter(ops, device, additive):
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_masked_slots_do_not_matter(ops, device, dtype):
     v = filled([1, math.nan, 3, math.inf], device)
-    mask = torch.tensor([[0, -math.inf, 0, -math.inf]], device=device)
-    assert (ops.attention(zeros(device, 2), v * 0, v, mask=mask if additive else mask == 0) == 2).all()
+    values = [1, 0, 1, 0] if dtype == torch.bool else [0, -math.inf, 0, torch.finfo(dtype).min]
+    mask = torch.tensor([values], dtype=dtype, device=device)
+    assert (ops.attention(zeros(device, 2), v * 0, v, mask=mask) == 2).all()
 
 
 def test_nan_in_a_visible_key_is_not_hidden(ops, device):

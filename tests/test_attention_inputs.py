@@ -18,10 +18,17 @@ def test_views_and_slices(ops, device):
     reference.check(out, None, q, k, v)
 
 
-def test_output_may_replace_the_queries(ops, device):
-    batch = Batch(device, [(2, 20)], heads=(1, 1), dims=(576, 576))
-    q = batch.q[0].clone()
-    reference.check(ops.attention(q, *batch.k, *batch.v, out=q), None, *batch.q, *batch.k, *batch.v)
+@pytest.mark.parametrize("start", [0, 1, 600], ids=["queries", "shifted queries", "values"])
+def test_output_may_overlap_an_input(ops, device, start):
+    memory = Batch(device, []).randn(900, 1, 16).half()
+    inputs = memory.clone().chunk(3)
+    reference.check(ops.attention(*memory.chunk(3), out=memory[start : start + 300]), None, *inputs)
+
+
+def test_keys_that_are_a_narrower_view_of_the_values(ops, device):
+    batch = Batch(device, [(3, 9)], dims=(56, 64))
+    batch.k = [batch.v[0][..., :56]]
+    batch.check(ops.attention(*batch.q, *batch.k, *batch.v, return_lse=True))
 
 
 def test_int64_columns_strided_tables_and_numpy_scalars(ops, device):
@@ -87,7 +94,8 @@ def shaped(*shape, dtype=torch.float32, device="cpu"):
         ({"alibi_slopes": shaped(3, 4)}, ValueError, r"alibi_slopes must have shape \[4\] or \[2, 4\]"),
         ({"mask": shaped(5, 3)}, ValueError, "mask must broadcast .* with 3 queries"),
         ({"mask": shaped(3, 5, dtype=torch.int64)}, TypeError, "mask must have dtype torch.bool"),
-        ({"tree_mask": shaped(2, 3, dtype=torch.int64)}, ValueError, "tree_mask needs causal=True"),
+        ({"softcap": 3e38}, ValueError, "soft cap must be between"),
+        ({"tree_mask": shaped(2, 3, dtype=torch.int64), "window": 1}, ValueError, "tree_mask needs causal=True"),
         ({"k_scale": shaped(4)}, ValueError, "k_scale must have 1 or 2 entries"),
         ({"num_splits": 1000}, ValueError, "num_splits must be at most 256"),
         ({"out": shaped(2, 3, 4, 9)}, ValueError, r"out must have shape \[2, 3, 4, 8\]"),

@@ -27,24 +27,25 @@ def assert_fits(report):
     assert [variant for variant in report["variants"] if variant["shared"] > variant["limit"]] == []
 
 
-def test_every_kernel_compiles_for_hopper(build_dir):
+def test_each_family_compiles_for_hopper(build_dir):
     report = run(build_dir, "sm_90", "quick")
     assert_fits(report)
     assert "hopper.kernel.attend" in count(report)
 
 
 @pytest.mark.compile_matrix
-@pytest.mark.parametrize("check", ["tiles", "features"])
+@pytest.mark.parametrize("check", ["tiles", "features", "sampling"])
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_matrix(build_dir, card, check):
     report = run(build_dir, card, check)
     assert_fits(report)
-    assert ("hopper.kernel.attend" in count(report)) == (card == "sm_90")
+    assert ("hopper.kernel.attend" in count(report)) == (card == "sm_90" and check != "sampling")
 
 
 def test_lengths_and_batch_sizes_fork_no_variants(build_dir):
     """One variant for each tile height, and one each for merging few and many splits."""
     expected = {"attention.kernel.attend": 4, "attention.merge.merge_stack": 2, "hopper.kernel.attend": 1}
+    expected |= {"sampling.penalties.penalise": 1, "sampling.groups.survey": 1, "sampling.sample.sample": 1}
     assert count(run(build_dir, "sm_90", "sweep")) == expected
 
 

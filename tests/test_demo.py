@@ -58,6 +58,17 @@ def test_a_model_and_prompt_of_ones_own(demo, files, ops):
     assert len(logits) == 3 and (logits.amax(1) - logits[range(3), ids[6:]] < 0.3).all()
 
 
+def test_sampling_flags(demo, files):
+    def answer(*flags):
+        return re.search(r"^Answer:.*", demo(*files, "--max-new-tokens", 6, *flags).out, re.MULTILINE)[0]
+
+    greedy, hot = answer(), ("--temperature", 9, "--seed")
+    assert greedy != answer(*hot, 1) == answer(*hot, 1) != answer(*hot, 2)
+    assert greedy == answer(*hot, 1, "--top-k", 1) == answer(*hot, 1, "--top-p", 0) == answer(*hot, 1, "--min-p", 1)
+    with pytest.raises(SystemExit, match="top_p must be from 0 to 1, got 9"):
+        answer("--top-p", 9)
+
+
 def test_a_prompt_that_is_too_long(demo, files):
     with pytest.raises(SystemExit, match="exceed the model's 32 positions"):
         demo(*files, "--max-new-tokens", 27)

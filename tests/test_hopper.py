@@ -81,3 +81,14 @@ def test_repeated_runs_give_the_same_bits(ops):
     batch = Batch(GPU, [(4096, 4096)], (32, 8), (128, 128), torch.bfloat16)
     first, *others = (ops.attention(*batch.q, *batch.k, *batch.v, causal=True) for _ in range(50))
     assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_padded_transformers_batch(ops):
+    import models
+
+    model = models.tiny("llama", GPU, head_dim=128, initializer_range=0.05).half()
+    ids = torch.randint(1, models.VOCABULARY, (2, 300), generator=torch.Generator().manual_seed(0)).to(GPU)
+    real = torch.arange(300, device=GPU) >= ints([[0], [117]], GPU)
+    expected = model(ids, attention_mask=real.long()).logits
+    model.set_attn_implementation(ops.hf.register())
+    torch.testing.assert_close(model(ids, attention_mask=real.long()).logits[real], expected[real], rtol=0, atol=5e-3)

@@ -69,3 +69,41 @@ def test_writes_are_visible_to_autograds_version_check(ops, device):
     ops.write_kv(filled([2], device), None, cache, None, ints([0], device))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+
+def sampling_step(ops, target, drafts, top_p, seed):
+    """Every sampling op in one function."""
+    options = {"top_k": 20, "top_p": top_p, "output_tokens": drafts, "repetition_penalty": 1.5}
+    words = torch.tensor([[0b001, 0b011, 0b101]], device=target.device)
+    return (
+        ops.filter_logits(target[:, 0], **options),
+        *ops.sample(target[:, 1], **options, seed=seed, return_details=True, top_n=2),
+        *ops.verify(target, target[:, :2], drafts[:, 1:], **options, seed=seed, offset=seed),
+        *ops.verify_tree(target, drafts, words, **options, seed=3),
+        ops.compat.flashinfer.sampling.sampling_from_logits(target[:, 2], seed=1, offset=2),
+    )
+
+
+def sampling_arguments(device, requests):
+    target = Batch(device, []).randn(requests, 3, 300)
+    return (
+        target,
+        target.argmax(2),
+        torch.linspace(0.3, 1, requests, device=device),
+        torch.arange(requests, device=device),
+    )
+
+
+@shape_config.patch(use_duck_shape=False)
+def test_sampling_compiles_as_one_graph_with_dynamic_sizes(ops, device):
+    torch.compiler.reset()
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(sampling_step, fullgraph=True, dynamic=True, backend=backend)
+    for attempt, requests in enumerate([2, 3]):
+        arguments = sampling_arguments(device, requests)
+        with torch.compiler.set_stance("fail_on_recompile" if attempt else "default"):
+            result = compiled(ops, *arguments)
+        torch.testing.assert_close(result, sampling_step(ops, *arguments), rtol=0, atol=0)
+    unseeded = torch.compile(ops.sample, fullgraph=True, backend=backend)
+    flat = torch.zeros(3, 1000, device=device)
+    assert not torch.equal(unseeded(flat), unseeded(flat))

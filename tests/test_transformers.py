@@ -102,9 +102,24 @@ def test_caches(registered, family, kind, cache, problems):
 
 
 @pytest.mark.parametrize("kind", ["none", "left"])
+@pytest.mark.filterwarnings("ignore:.*static cache")
 def test_a_static_cache_by_repo_name(by_repo, kind):
     """transformers 5.27 tells a kernel how full the cache is only if its name has "flash" in it."""
     compare(models.tiny("gemma2", "cpu"), f"{by_repo}:flash2", generation(padding(kind), cache_implementation="static"))
+
+
+def test_a_static_cache_of_unknown_length_warns(by_repo):
+    model = models.tiny("llama", "cpu")
+    model.set_attn_implementation(by_repo, allow_all_kernels=True)
+    with pytest.warns(UserWarning, match="static cache"):
+        model(IDS, None, None, transformers.StaticCache(config=model.config, max_cache_len=16))
+
+
+def test_a_model_with_its_own_attention_is_refused(registered):
+    config = transformers.BloomConfig(vocab_size=models.VOCABULARY, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=registered)
+    with pytest.raises(NotImplementedError, match="bloom models compute attention themselves"):
+        model(IDS)
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -4,16 +4,23 @@ from .compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_at
 from .extend import extend_attention_fwd
 from .kv_cache import write_kv
 from .merge import merge_attention
+from .sampling import SampleDetails, filter_logits, sample
+from .speculative import verify, verify_tree
 
 __all__ = [
+    "SampleDetails",
     "attention",
     "compat",
     "extend_attention_fwd",
+    "filter_logits",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "hf",
     "merge_attention",
     "paged_attention",
+    "sample",
+    "verify",
+    "verify_tree",
     "write_kv",
 ]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ._problem import Problem
+from ._sampling import RANGES, Sampling
 
 
 def check_attention(problem: Problem) -> None:
@@ -25,6 +26,23 @@ def check_attention(problem: Problem) -> None:
         _check_pages(problem, problem.page_table.cpu(), queries, start, end)
     if problem.mask is not None:
         _check_mask(problem, problem.mask, queries, end - start + queries * extend)
+
+
+def check_sampling(call: Sampling) -> None:
+    for (name, (low, high)), values in zip(RANGES.items(), call.tensors, strict=True):
+        if values is not None:
+            good = (values >= low) & (values <= high) & values.isfinite()
+            bad = (~good | ((values == 0) & (name == "repetition_penalty"))).nonzero()
+            if len(bad):
+                raise ValueError(
+                    f"{name}[{int(bad[0])}] must lie between {low} and {high}, got {values[bad[0]].item()}"
+                )
+    if call.indices is not None:
+        check_range("indices", call.indices, 0, len(call.logits) - 1)
+    histories = {"prompt_tokens": call.prompt_tokens, "output_tokens": call.output_tokens, "draft tokens": call.drafts}
+    for name, tokens in histories.items():
+        if tokens is not None:
+            check_range(f"flattened {name}", tokens.flatten(), -1, call.logits.shape[2] - 1)
 
 
 def check_range(name: str, values: Tensor, low: int, high: int | Tensor) -> Tensor:

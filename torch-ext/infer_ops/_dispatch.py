@@ -1,5 +1,6 @@
 """Decides how a call runs: on which back end, and whether through torch's dispatcher."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -29,6 +30,21 @@ def is_debugging(tensor: Tensor) -> bool:
     if os.environ.get("INFER_OPS_DEBUG") != "1":
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def schema(record: Any, written: tuple[str, ...]) -> str:
+    """Of an op whose arguments are the fields of a dataclass, and whose results are the `written` ones."""
+    types: dict[object, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
+    types |= {list[float]: "float[]", list[Tensor | None]: "Tensor?[]"}
+    arguments = []
+    for field in dataclasses.fields(record):
+        alias = f"(a{written.index(field.name)}!)" if field.name in written else ""
+        arguments.append(f"{types[field.type].replace('Tensor', f'Tensor{alias}')} {field.name}")
+    return f"({', '.join(arguments)}) -> ()"
+
+
+def fields(record: Any) -> list[Any]:
+    return [getattr(record, name) for name in type(record).__slots__]
 
 
 def refuse_gradients(results: Iterable[Tensor | None], inputs: Iterable[Tensor | None]) -> None:

@@ -8,7 +8,7 @@ UNBOUNDED = 2**30 - 1
 """A reach that hides no key. Token counts stay below it, so a position plus a reach fits in int32."""
 
 HIDDEN_BIAS = -1e30
-"""An additive mask at or below this hides its key."""
+"""An additive mask hides its key at or below this, or at the least value of its dtype."""
 
 
 @dataclass(slots=True)
@@ -24,6 +24,7 @@ class Problem:
     v: Tensor
     batch: int
     scale: float
+    own_out: bool = False  # `out` was allocated for this call; otherwise it may have any strides and overlap an input
     lse: Tensor | None = None  # [B, T, H], contiguous
 
     cu_seqlens_q: Tensor | None = None  # [batch + 1]

@@ -57,7 +57,7 @@ def attention(
         k_scale: what the stored keys are multiplied by: a number, or a tensor of 1 or `Hkv` entries.
         v_scale: the same for the values.
         num_splits: into how many parts to cut the keys on a GPU. Default: enough to fill the card.
-        out: where to write the result. It must not overlap `k` or `v`.
+        out: where to write the result.
         out_dtype: the result's dtype. Default: that of `out`, else of `q`.
         return_lse: also return each row's natural log-sum-exp, sink included, in fp32.
 
@@ -132,6 +132,8 @@ def _set_visibility(
     reach = None if window is None else check.integer("window", window, minimum=1) - 1
     _core.set_reach(problem, reach, 0 if causal else reach)
     _core.set_mask(problem, mask)
+    if tree_mask is not None and not causal:
+        raise ValueError("tree_mask needs causal=True")
     _core.set_tree_mask(problem, tree_mask, q)
 
 

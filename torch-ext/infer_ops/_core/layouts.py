@@ -92,6 +92,7 @@ def extend(
     check.tensor("k_buffer", k_buffer, check.FLOATS + check.FP8, dims=(3,))
     check.tensor("o_extend", out, check.FLOATS)
     qo_indptr = check.running_sum("qo_indptr", qo_indptr, q.device)
+    scale = None if scale is None else check.number("sm_scale", scale)
     problem = _start(
         q, k_buffer, v_buffer, qo_indptr, scale, out, None, ("q_extend", "k_buffer", "v_buffer", "o_extend")
     )
@@ -118,7 +119,7 @@ def _start(
     names: Names,
 ) -> Problem:
     _check_heads(q, k, v, names)
-    out = _output(q, v, out, out_dtype, names[3])
+    own_out, out = out is None, _output(q, v, out, out_dtype, names[3])
     batch = q.shape[0] if q.dim() == 4 else 1
     if cu_seqlens_q is not None:
         if q.dim() != 3:
@@ -127,7 +128,7 @@ def _start(
         batch = cu_seqlens_q.shape[0] - 1
     scale = q.shape[-1] ** -0.5 if scale is None else check.number("scale", scale)
     out = out if out.dim() == 4 else out[None]
-    return Problem(_rows(q), out, _rows(k), _rows(v), batch, scale, cu_seqlens_q=cu_seqlens_q)
+    return Problem(_rows(q), out, _rows(k), _rows(v), batch, scale, own_out, cu_seqlens_q=cu_seqlens_q)
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor, names: Names) -> None:

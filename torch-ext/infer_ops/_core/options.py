@@ -29,6 +29,8 @@ def set_biases(
     device, heads = problem.q.device, problem.q.shape[2]
     if softcap is not None:
         problem.softcap = check.number("softcap", softcap, positive=True)
+        if not 1e-30 <= problem.softcap <= 1e30:
+            raise ValueError(f"the soft cap must be between 1e-30 and 1e30, got {softcap}")
     if sinks is not None:
         dtypes = (*check.FLOATS, torch.float64)
         problem.sinks = check.vector("sinks", sinks, device, heads, "one for each query head", dtypes)
@@ -70,8 +72,6 @@ def set_tree_mask(problem: Problem, tree_mask: Tensor | None, q: Tensor) -> None
         return
     check.tensor("tree_mask", tree_mask, (torch.int64,), q.device)
     check.shape("tree_mask", tree_mask, q.shape[:-2], "one word for each query")
-    if problem.right != 0:
-        raise ValueError("tree_mask needs causal=True")
     if problem.cu_seqlens_q is None and problem.q.shape[1] > MAX_TREE_TOKENS:
         raise ValueError(f"tree_mask covers at most {MAX_TREE_TOKENS} queries a sequence, got {problem.q.shape[1]}")
     problem.tree_mask = tree_mask.reshape(problem.q.shape[:2]).contiguous()

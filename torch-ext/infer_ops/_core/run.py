@@ -3,15 +3,12 @@
 import dataclasses
 
 import torch
-from torch import Tensor
 
 from .. import _debug, _dispatch
 from .._eager import attention as eager
 from .._launch import attention as kernels
 from .._ops import add_op_namespace_prefix
 from .._problem import Problem
-
-_FIELDS = tuple(field.name for field in dataclasses.fields(Problem))
 
 
 def attend(problem: Problem, return_lse: bool = False) -> None:
@@ -20,7 +17,7 @@ def attend(problem: Problem, return_lse: bool = False) -> None:
         problem.lse = problem.q.new_empty(problem.q.shape[:3], dtype=torch.float32)
     if _dispatch.is_traced(problem.q):
         with torch.no_grad():
-            _attend(*[getattr(problem, name) for name in _FIELDS])
+            _attend(*_dispatch.fields(problem))
     else:
         _run(problem)
     inputs = problem.q, problem.k, problem.v, problem.fresh_k, problem.fresh_v, problem.k_scale, problem.v_scale
@@ -32,23 +29,28 @@ def _run(problem: Problem) -> None:
         _debug.check_attention(problem)
     if problem.out.numel() == 0:
         return
-    if _dispatch.uses_triton(problem.q):
-        kernels.attend(problem)
+    back_end = kernels if _dispatch.uses_triton(problem.q) else eager
+    if problem.own_out or not _needs_a_copy(problem):
+        back_end.attend(problem)
     else:
-        eager.attend(problem)
+        out = problem.out.detach().clone(memory_format=torch.contiguous_format)
+        back_end.attend(dataclasses.replace(problem, out=out))
+        problem.out.detach().copy_(out)
 
 
-def _schema() -> str:
-    types: dict[object, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
-    written = {"out": "Tensor(a!)", "lse": "Tensor(b!)?"}
-    fields = dataclasses.fields(Problem)
-    return f"({', '.join(f'{written.get(field.name) or types[field.type]} {field.name}' for field in fields)}) -> ()"
+def _needs_a_copy(problem: Problem) -> bool:
+    """Kernels write dense rows, and no result may replace an input that is still to be read."""
+    inputs = problem.q, problem.k, problem.v, problem.fresh_k, problem.fresh_v
+    storage = problem.out.untyped_storage().data_ptr()
+    return problem.out.stride(3) != 1 or any(
+        x is not None and x.untyped_storage().data_ptr() == storage for x in inputs
+    )
 
 
 _attend = torch.library.custom_op(
     add_op_namespace_prefix("attend"),
     lambda *fields: _run(Problem(*fields)),
     mutates_args=("out", "lse"),
-    schema=_schema(),
+    schema=_dispatch.schema(Problem, ("out", "lse")),
 )
 _attend.register_fake(lambda *fields: None)

@@ -52,7 +52,7 @@ class Rows:
         mask, covered = self._read_mask(key)
         if mask.is_floating_point():
             logits += mask.float()
-            mask = ~(mask.float() <= HIDDEN_BIAS)
+            mask = ~(mask.float() <= max(HIDDEN_BIAS, torch.finfo(mask.dtype).min))
         visible = (visible & covered & (mask != 0)).expand_as(logits)
         seen = visible.any(1).unflatten(0, (problem.k.shape[2], -1)).any(1)
         return logits.masked_fill_(~visible, -math.inf), seen.T

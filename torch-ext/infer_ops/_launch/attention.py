@@ -1,6 +1,5 @@
 """Chooses an attention kernel for a `Problem`, and launches the portable one."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -20,11 +19,6 @@ def attend(problem: Problem) -> None:
     runtime.mark_written(problem.out)
     if problem.batch == 0:
         _clear(problem)
-    elif problem.out.stride(3) != 1 or problem.out.data_ptr() == problem.q.data_ptr():
-        # Kernels write dense rows, and one program's result must not replace a query that another has yet to read.
-        dense = problem.out.clone(memory_format=torch.contiguous_format).detach()
-        attend(dataclasses.replace(problem, out=dense))
-        problem.out.detach().copy_(dense)
     elif hopper.serves(problem, card):
         hopper.attend(problem, card)
     else:
@@ -138,7 +132,9 @@ def _mask_arguments(problem: Problem) -> tuple[Any, ...]:
 
 
 def _v_in_k(k: Tensor | None, v: Tensor | None) -> bool:
-    return k is not None and v is not None and k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
+    if k is None or v is None:
+        return False
+    return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[3] <= k.shape[3]
 
 
 def _fp8_as_bytes(dtype: torch.dtype, card: Card) -> Fp8 | None:

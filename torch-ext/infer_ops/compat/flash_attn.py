@@ -1,5 +1,6 @@
 """The forward passes of flash-attn 2. transformers reads these signatures, so every option is named explicitly."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -47,6 +48,8 @@ def flash_attn_func(
     _refuse_dropout(dropout_p)
     check.tensor("q", q, check.FLOATS, dims=(4,))
     check.tensor("k", k, KV_DTYPES, dims=(4,))
+    if causal and not torch.compiler.is_compiling():
+        _warn_of_a_static_cache(k)
     problem = _core.dense(q, k, v)
     _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
     _core.attend(problem, return_attn_probs)
@@ -165,6 +168,22 @@ def flash_attn_with_kvcache(
     _core.attend(problem, return_softmax_lse)
     _dispatch.refuse_gradients((problem.out, problem.lse), (k, v))
     return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse))
+
+
+def _warn_of_a_static_cache(k: Tensor) -> None:
+    """transformers marks its static caches for torch.compile, and hands over a transposed view of the whole."""
+    cache = k._base
+    if (
+        cache is not None
+        and hasattr(cache, "_dynamo_static_input_type")
+        and cache.numel() == k.numel()
+        and k.stride(2) > k.stride(1)
+    ):
+        warnings.warn(
+            "flash_attn_func got a whole static cache with no length: unless the cache is full, the result is wrong. "
+            "With transformers, use attn_implementation=ops.hf.register()",
+            stacklevel=3,
+        )
 
 
 def _refuse_dropout(dropout_p: float) -> None:

@@ -1,5 +1,6 @@
 """The mask function that a transformers model calls once a forward pass: it turns masks into lengths where it can."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ def describe_mask(
 
     if isinstance(attention_mask, Visibility):
         return attention_mask
+    _refuse_own_attention(options.get("config"))
     pattern = recognise(mask_function, options)
     if pattern is not None and pattern.sequence_ids is not None:
         return Visibility(pattern.causal, pattern.window, cu_seqlens=_boundaries(pattern.sequence_ids))
@@ -61,6 +63,16 @@ def describe_mask(
     return sdpa_mask(
         batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, device=device, **options
     )
+
+
+def _refuse_own_attention(config: Any) -> None:
+    """Such a model would take a mask of None to mean that every token sees every other."""
+    module = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    if module is not None and ".modeling_" in module.__name__ and not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        raise NotImplementedError(
+            f"{config.model_type} models compute attention themselves, not through transformers' attention interface, "
+            "so they cannot use infer-ops: load this one with another attn_implementation"
+        )
 
 
 def _boundaries(sequence_ids: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def apply_mask(
         visible = ((tl.load(rules.mask + (at >> 3), covered, 0).to(tl.int32) >> (at & 7).to(tl.int32)) & 1) != 0
     elif rules.mask.dtype.element_ty.is_floating():
         bias = tl.load(rules.mask + at, covered, 0.0).to(tl.float32)
-        visible = covered & ~(bias <= HIDDEN_BIAS)
+        visible = covered & ~(bias <= (-65504.0 if rules.mask.dtype.element_ty == tl.float16 else HIDDEN_BIAS))
         logits += tl.where(visible, bias, 0.0) * LOG2_E
     else:
         visible = tl.load(rules.mask + at, covered, 0) != 0

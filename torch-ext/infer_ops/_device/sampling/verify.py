@@ -1,0 +1,180 @@
+"""Speculative verification: by rejection sampling against the drafter's distribution, or by matching drawn tokens."""
+
+import triton
+import triton.language as tl
+
+from . import groups, layout, noise, rows
+from .layout import Logits
+from .rows import KEPT, SUMS, Row
+
+COIN_STREAM, RESIDUAL_STREAM = tl.constexpr(layout.COIN_STREAM), tl.constexpr(layout.RESIDUAL_STREAM)
+TRIAL_STREAM = tl.constexpr(layout.TRIAL_STREAM)
+
+
+@triton.jit
+def _test(
+    target: Logits,
+    draft: Logits,
+    request: tl.tensor,
+    steps: tl.tensor,
+    token: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    stream: tl.tensor,
+    SPEC: tl.constexpr,
+    DRAFT: tl.constexpr,
+) -> tl.tensor:
+    """Whether each draft token passes, with probability min(1, p / q). Lanes past the drafts hold -1."""
+    step = tl.minimum(tl.arange(0, token.shape[0]), steps - 2)
+    real = (token >= 0) & (token < SPEC.vocab)
+    token = tl.where(real, token, 0).to(tl.int32)
+    row = rows.open_row(target, request * steps + step, steps, SPEC)
+    p = rows.probability(row, token, real, SPEC)
+    q = rows.probability(rows.open_row(draft, request * (steps - 1) + step, steps - 1, DRAFT), token, real, DRAFT)
+    coin = noise.uniform(noise.open_noise(seed, offset, row, request * steps + step, row.step, SPEC), stream, step * 0)
+    return (p > 0) & (row.greedy | ((q > 0) & (coin * q < p)))
+
+
+@triton.jit
+def _judge(
+    target: Logits,
+    draft: Logits,
+    request: tl.tensor,
+    steps: tl.tensor,
+    token: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    SPEC: tl.constexpr,
+    DRAFT: tl.constexpr,
+) -> tuple[tl.tensor, Row, Row, tl.tensor]:
+    """How many drafts are accepted, the target and draft rows there, and whether a real draft was rejected there."""
+    step = tl.arange(0, token.shape[0])
+    passes = _test(target, draft, request, steps, token, seed, offset, COIN_STREAM, SPEC, DRAFT)
+    stop = tl.min(tl.where(passes, 2 * steps, 2 * step + (token >= 0).to(tl.int32)), 0)
+    accepted = stop >> 1
+    row = rows.open_row(target, request * steps + accepted, steps, SPEC)
+    draft_row = rows.open_row(draft, request * (steps - 1) + tl.minimum(accepted, steps - 2), steps - 1, DRAFT)
+    return accepted, row, draft_row, ((stop & 1) == 1) & ~row.greedy
+
+
+@triton.jit
+def _drafts(
+    drafts: tl.tensor, stride: tl.tensor, request: tl.tensor, steps: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
+    step = tl.arange(0, LANES)
+    return tl.load(drafts + request.to(tl.int64) * stride + step, step < steps - 1, -1)
+
+
+@triton.jit(do_not_specialize=["steps", "drafts_stride", "seed", "offset"], do_not_specialize_on_alignment=["drafts"])
+def survey_residual(
+    target: Logits,
+    draft: Logits,
+    steps: tl.tensor,
+    drafts: tl.tensor,
+    drafts_stride: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    SPEC: tl.constexpr,
+    DRAFT: tl.constexpr,
+    LANES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """At the row where a request stops, stores each group's share of p in SUMS and of max(p - q, 0) in KEPT."""
+    rows.begin(SPEC, True)
+    request, group = groups.own_groups(SPEC, TILE)
+    token = _drafts(drafts, drafts_stride, request, steps, LANES)
+    _, row, draft_row, is_rejected = _judge(target, draft, request, steps, token, seed, offset, SPEC, DRAFT)
+    # Without filters the survey's sums already give p.
+    if is_rejected | SPEC.filters:
+        p = rows.probability(row, rows.tokens_of(group, SPEC), True, SPEC)
+        q = rows.probability(draft_row, rows.tokens_of(group, SPEC), is_rejected, DRAFT)
+        tl.store(rows.section(row, KEPT, SPEC) + group, tl.sum(tl.maximum(p - q, 0.0), 1), group < SPEC.groups)
+        if SPEC.filters:
+            tl.store(rows.section(row, SUMS, SPEC) + group, tl.sum(p, 1), group < SPEC.groups)
+
+
+@triton.jit(do_not_specialize=["steps", "drafts_stride", "seed", "offset"], do_not_specialize_on_alignment=["drafts"])
+def emit(
+    target: Logits,
+    draft: Logits,
+    steps: tl.tensor,
+    drafts: tl.tensor,
+    drafts_stride: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    accept_len: tl.tensor,
+    tokens: tl.tensor,
+    valid: tl.tensor | None,
+    trials: tl.tensor | None,
+    SPEC: tl.constexpr,
+    DRAFT: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Draws each request's last token: from the residual after a rejection, if there is any, and otherwise from p."""
+    rows.begin(SPEC, False)
+    request, step = tl.program_id(0), tl.arange(0, LANES)
+    token = _drafts(drafts, drafts_stride, request, steps, LANES)
+    accepted, row, draft_row, is_rejected = _judge(target, draft, request, steps, token, seed, offset, SPEC, DRAFT)
+    masses = groups.load(row, SUMS, 0.0, SPEC) if SPEC.filters else groups.summarise(row, SPEC).masses
+    if is_rejected:
+        residual = groups.load(row, KEPT, 0.0, SPEC)
+        is_rejected &= tl.max(residual, 0) > 0
+        masses = tl.where(is_rejected, residual, masses)
+
+    source = noise.open_noise(seed, offset, row, request * steps + accepted, row.step, SPEC)
+    first = noise.draw_group(masses, source, RESIDUAL_STREAM, SPEC)
+    group = first + tl.arange(0, SPEC.width)
+    p = rows.probability(row, group, True, SPEC)
+    weights = tl.maximum(p - rows.probability(draft_row, group, is_rejected, DRAFT), 0.0)
+    # If p and q differ only by rounding, this launch may round the residual away.
+    weights = tl.where(tl.max(weights, 0) > 0, weights, p)
+    last = first + noise.draw_token(first, weights, source, RESIDUAL_STREAM, SPEC)
+
+    result = tl.where(step < accepted, token, tl.where(step == accepted, last, -1))
+    tl.store(tokens + request.to(tl.int64) * steps + step, result, step < steps)
+    tl.store(accept_len + request, accepted)
+    if valid is not None:
+        tl.store(valid + request, tl.max(p, 0) > 0)
+    if trials is not None:
+        again = _test(target, draft, request, steps, token, seed, offset, TRIAL_STREAM, SPEC, DRAFT)
+        tl.store(trials + request, tl.sum(((step < accepted) | again).to(tl.int32), 0))
+
+
+@triton.jit(do_not_specialize=["steps", "drafts_stride"], do_not_specialize_on_alignment=["drafts", "tree_mask"])
+def follow(
+    drawn: tl.tensor,
+    drawn_valid: tl.tensor,
+    steps: tl.tensor,
+    drafts: tl.tensor,
+    drafts_stride: tl.tensor,
+    tree_mask: tl.tensor | None,
+    accept_len: tl.tensor,
+    tokens: tl.tensor,
+    valid: tl.tensor | None,
+    path: tl.tensor | None,
+    SPEC: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Walks from the root to the first child that holds the token drawn at its parent. Node n holds draft n - 1."""
+    rows.begin(SPEC, False)
+    request, node = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    at, exists = request * steps + node, node < steps
+    own = tl.load(drafts + request * drafts_stride + node - 1, exists & (node > 0), -1)
+    parent = node - 1
+    if tree_mask is not None:
+        is_ancestor = ((tl.load(tree_mask + at, exists, 0)[:, None] >> node[None, :]) & 1) != 0
+        parent = tl.max(tl.where(is_ancestor & (node[None, :] < node[:, None]), node[None, :], -1), 1)
+    has_parent, above = exists & (parent >= 0), request * steps + parent
+    matches = (tl.load(drawn + above, has_parent, 0) == own) & (tl.load(drawn_valid + above, has_parent, 0) != 0)
+
+    visited, accepted, current = tl.full([LANES], -1, tl.int32), steps * 0 - 1, steps * 0
+    while current < LANES:
+        accepted += 1
+        visited = tl.where(node == accepted, current, visited)
+        current = tl.min(tl.where(matches & (parent == current), node, LANES), 0)
+    tl.store(tokens + at, tl.load(drawn + request * steps + visited, visited >= 0, -1), exists)
+    tl.store(accept_len + request, accepted)
+    if valid is not None:
+        tl.store(valid + request, tl.load(drawn_valid + request * steps + tl.max(visited, 0)))
+    if path is not None:
+        tl.store(path + at, visited, exists)

@@ -1,0 +1,66 @@
+"""The sampler as a transformers logits processor."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks as check
+from ..sampling import filter_logits, sample
+
+
+@dataclass
+class SamplingProcessor:
+    """Draws each row's token with `sample` and leaves only that one, for `generate(do_sample=False)` to pick.
+
+    The options are those of `sample`, with these differences:
+
+    Args:
+        prompt_length: the width of the prompt, padding included. Tokens after it are output, and offsets count from
+            it. The frequency and presence penalties need it.
+        seed: an int gives row r the seed `seed + r`.
+        draw: if False, return the result of `filter_logits` instead, for transformers to sample from.
+    """
+
+    temperature: float | Tensor = 1.0
+    top_k: int | Tensor = 0
+    top_p: float | Tensor = 1.0
+    min_p: float | Tensor = 0.0
+    _: KW_ONLY
+    repetition_penalty: float | Tensor = 1.0
+    frequency_penalty: float | Tensor = 0.0
+    presence_penalty: float | Tensor = 0.0
+    prompt_length: int | None = None
+    seed: int | Tensor | None = None
+    draw: bool = True
+
+    def __post_init__(self) -> None:
+        if self.prompt_length is not None:
+            check.integer("prompt_length", self.prompt_length, minimum=0)
+        elif any(isinstance(x, Tensor) or x for x in (self.frequency_penalty, self.presence_penalty)):
+            raise ValueError("frequency_penalty and presence_penalty count only generated tokens: pass prompt_length")
+        if self.seed is not None and not self.draw:
+            raise ValueError("seed needs draw=True: otherwise transformers draws, with torch's generator")
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        start = self.prompt_length or 0
+        if start > input_ids.shape[1]:
+            raise ValueError(f"prompt_length is {start}, but input_ids has only {input_ids.shape[1]} tokens")
+        filters = self.temperature, self.top_k, self.top_p, self.min_p
+        options: dict[str, Any] = {
+            "repetition_penalty": self.repetition_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "presence_penalty": self.presence_penalty,
+            "prompt_tokens": input_ids[:, :start],
+            "output_tokens": input_ids[:, start:],
+        }
+        if not self.draw:
+            return filter_logits(scores, *filters, **options)
+        seed = self.seed
+        if seed is not None and not isinstance(seed, Tensor):
+            seed = torch.arange(len(scores), device=scores.device) + check.integer("seed", seed) % 2**63
+        tokens = sample(scores, *filters, **options, seed=seed, offset=input_ids.shape[1] - start)
+        assert isinstance(tokens, Tensor)
+        return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)

@@ -1,0 +1,109 @@
+"""Filters logits and draws tokens from them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from ._core import sampler
+from ._sampling import Parameters
+
+MAX_TOP_N = 1024
+
+
+class SampleDetails(NamedTuple):
+    """Logprobs are those after penalties, the mask and temperature, and before top-k, top-p and min-p."""
+
+    tokens: Tensor  # int64 [B]
+    logprobs: Tensor  # fp32 [B]
+    valid: Tensor  # bool [B]; False where no token was possible, and the token is 0
+    top_tokens: Tensor  # int64 [B, top_n], best first; 0 past the possible tokens
+    top_logprobs: Tensor  # fp32 [B, top_n]; -inf there
+
+
+def filter_logits(
+    logits: Tensor,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    *,
+    repetition_penalty: float | Tensor = 1.0,
+    frequency_penalty: float | Tensor = 0.0,
+    presence_penalty: float | Tensor = 0.0,
+    prompt_tokens: Tensor | None = None,
+    output_tokens: Tensor | None = None,
+    allowed_tokens: Tensor | None = None,
+) -> Tensor:
+    """The fp32 logits whose softmax `sample` draws from: penalised, over the temperature, and -inf where removed.
+
+    Each option is a number, or a tensor with one value for each row. They apply in the order penalties, mask,
+    temperature, top-k, top-p, min-p.
+
+    Args:
+        logits: `[B, V]`; fp32, fp16 or bf16. NaN counts as -inf.
+        temperature: 0 is greedy, which keeps only the first of the largest logits.
+        top_k: keeps every logit that reaches the k-th largest. 0 or -1 is off.
+        top_p: of those, keeps a token if the probability ranked before it is below `top_p`, and always the best.
+            Among equal logits the lower id ranks first.
+        min_p: keeps a token with at least this share of the best one's probability.
+        repetition_penalty: divides the positive and multiplies the negative logits of tokens in either history.
+        frequency_penalty: is subtracted for each time that a token is in `output_tokens`.
+        presence_penalty: is subtracted once if it is.
+        prompt_tokens: `[B, any]` ids, padded with -1. `output_tokens` is the same for the generated ones.
+        allowed_tokens: int32 `[B or 1, ceil(V / 32)]`. Token t is allowed if bit `t % 32` of word `t // 32` is set.
+    """
+    penalties = repetition_penalty, frequency_penalty, presence_penalty
+    call = sampler.start("logits", logits, 2, Parameters(temperature, top_k, top_p, min_p, *penalties))
+    sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 2)
+    call.filtered = filtered = sampler.output(call, torch.float32, logits.shape[1])
+    sampler.run(call)
+    return filtered
+
+
+def sample(
+    logits: Tensor,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    *,
+    repetition_penalty: float | Tensor = 1.0,
+    frequency_penalty: float | Tensor = 0.0,
+    presence_penalty: float | Tensor = 0.0,
+    prompt_tokens: Tensor | None = None,
+    output_tokens: Tensor | None = None,
+    allowed_tokens: Tensor | None = None,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor = 0,
+    generator: torch.Generator | None = None,
+    return_details: bool = False,
+    top_n: int = 0,
+) -> Tensor | SampleDetails:
+    """Draws one int64 token for each row from the softmax of `filter_logits`, whose options it shares.
+
+    Args:
+        seed: with it, a row's token depends only on its logits, options, seed and offset. Rows with the same seed
+            and offset share their noise. Without it, seeds come from torch's generator, anew on each graph replay.
+        offset: the position of the token to draw. Advance it by one for each token of a seeded request.
+        generator: the generator to use in place of the device's default.
+        return_details: return a `SampleDetails`, with logprobs and a flag for rows in which no token is possible.
+        top_n: how many of each row's best tokens those details list.
+    """
+    penalties = repetition_penalty, frequency_penalty, presence_penalty
+    call = sampler.start("logits", logits, 2, Parameters(temperature, top_k, top_p, min_p, *penalties))
+    sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 2)
+    top_n = check.integer("top_n", top_n, minimum=0, maximum=min(MAX_TOP_N, logits.shape[1]))
+    if top_n and not return_details:
+        raise ValueError("top_n needs return_details=True")
+    sampler.set_noise(call, seed, offset, generator)
+    call.tokens = tokens = sampler.output(call, torch.int64)
+    if not return_details:
+        sampler.run(call)
+        return tokens
+    scores = sampler.output(call, torch.float32), sampler.output(call, torch.bool)
+    best = sampler.output(call, torch.int64, top_n), sampler.output(call, torch.float32, top_n)
+    (call.logprobs, call.valid), (call.top_tokens, call.top_logprobs) = scores, best
+    sampler.run(call)
+    return SampleDetails(tokens, *scores, *best)
