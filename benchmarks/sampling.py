@@ -11,7 +11,7 @@ from .timing import OURS, Call, Workload
 
 VOCAB, TEMPERATURE, DRAFTS = 151_936, 0.7, 5
 BATCHES = 1, 32, 256
-SEED = {"seed": 1, "offset": 0}
+SEED = {"seed": 1, "offset": 0}  # FlashInfer adds the row to it; we get a seed for each row
 
 
 def make_logits(*shape: int, spread: float = 3.0) -> Tensor:
@@ -43,7 +43,7 @@ def flashinfer_draw(logits: Tensor, top_k: Any = None, top_p: Any = None) -> Cal
 
 def draw(ops: Any, name: str, logits: Tensor, extra: dict[str, Any] | None = None, **filters: Any) -> Workload:
     """`extra` holds options that only we get."""
-    options = {"temperature": TEMPERATURE, **SEED, **filters, **(extra or {})}
+    options = {"temperature": TEMPERATURE, "seed": torch.arange(len(logits), device="cuda"), **filters, **(extra or {})}
     contenders: dict[str, Callable[[], Call]] = {
         OURS: lambda: lambda: ops.sample(logits, **options),
         "FlashInfer": lambda: flashinfer_draw(logits, **filters),
@@ -64,6 +64,8 @@ def verify(ops: Any, name: str, batch: int, **filters: Any) -> Workload:
     target = make_logits(batch, DRAFTS + 1)
     draft = target[:, :DRAFTS] + make_logits(batch, DRAFTS, spread=0.3)
     drafts = ops.sample(draft.flatten(0, 1), TEMPERATURE, **filters).view(batch, DRAFTS).int()
+
+    seeds = torch.arange(batch, device="cuda")
 
     def check(tokens: Tensor) -> None:
         last = (tokens >= 0).sum(1) - 1
@@ -86,7 +88,7 @@ def verify(ops: Any, name: str, batch: int, **filters: Any) -> Workload:
         return lambda: chain(probabilities(draft), drafts, probabilities(target), **SEED)[0]
 
     def ours() -> Tensor:
-        return ops.verify(target, draft, drafts, TEMPERATURE, **filters, **SEED)[1]
+        return ops.verify(target, draft, drafts, TEMPERATURE, **filters, seed=seeds)[1]
 
     contenders = {OURS: lambda: ours, "FlashInfer": flashinfer}
     return Workload(f"{name}, batch {batch}", contenders, check, nbytes=target.nbytes + draft.nbytes, cold=False)
@@ -113,7 +115,7 @@ def sampling_variants(ops: Any) -> Iterator[Workload]:
     for batch in BATCHES:
         logits, flat, row = make_logits(batch), make_logits(batch, spread=0.05), torch.arange(batch, device="cuda")
         yield draw(ops, "bf16", logits.bfloat16(), **both)
-        own = {"temperature": torch.full_like(row, TEMPERATURE, dtype=torch.float32), "seed": row, "offset": row}
+        own = {"temperature": torch.full_like(row, TEMPERATURE, dtype=torch.float32), "offset": row}
         yield draw(ops, "options for each row", logits, own, top_k=(20 + row % 81).int(), top_p=0.8 + row % 20 / 100)
         yield draw(ops, "unseeded", logits, {"seed": None}, **both)
         yield draw(ops, "5 best logprobs", logits, {"return_details": True, "top_n": 5}, **both)

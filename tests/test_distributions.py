@@ -1,5 +1,6 @@
 """Seeded chi-square tests. The interpreter is too slow for them, so it must give the PyTorch back end's very tokens."""
 
+import importlib
 import math
 
 import pytest
@@ -126,8 +127,10 @@ def test_kernels_draw_the_tokens_of_the_pytorch_back_end(ops, device, monkeypatc
 
 
 @KERNELS
-@pytest.mark.parametrize("options", [FILTERS[0], FILTERS[-1]], ids=str)
-def test_kernels_verify_as_the_pytorch_back_end_does(ops, device, monkeypatch, options):
+@pytest.mark.parametrize("options, in_halves", [(FILTERS[0], False), (FILTERS[0], True), (FILTERS[-1], True)], ids=str)
+def test_kernels_verify_as_the_pytorch_back_end_does(ops, device, monkeypatch, options, in_halves):
+    if in_halves:
+        monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._launch.sampling"), "HALVES_FROM_LOGITS", 0)
     seeds = torch.arange(2000 if device.type == "cuda" else 12)
     target, draft = models(seeds)
     drafts = ops.sample(draft.flatten(0, 1), **options, seed=torch.arange(2 * len(seeds))).view(-1, 2)

@@ -32,7 +32,7 @@ RANGES = {
 
 @dataclass(slots=True)
 class Sampling:
-    """A request has one row of logits for each step: one in all to sample, or one for each draft and one more to verify.
+    """A request has one row of logits for each step: one to sample, or one more than it has drafts to verify.
 
     The fields are checked, inputs have a last stride of 1, and outputs are contiguous. The outputs that are set say
     what to do. `filtered`: filter. `accept_len`: verify. Otherwise: sample.

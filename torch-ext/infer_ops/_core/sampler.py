@@ -50,7 +50,7 @@ def _number(name: str, value: Any, vocab: int) -> float:
     return number
 
 
-def per_request(call: Sampling, name: str, value: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+def per_request(call: Sampling, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     if value.numel() == 1:
         value = value.reshape(1).expand(call.requests)
     return check.vector(name, value.detach(), call.logits.device, call.requests, "one for each row", dtypes)

@@ -1,17 +1,24 @@
 """Launches the sampling kernels."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._device.sampling.layout import Logits, Spec, group_width
+from .._device.sampling.layout import ROW_WARPS, Logits, Spec, group_width
 from .._sampling import Sampling
 from .._tuning import ceil_div, power_of_two
 from . import runtime
 from .runtime import stride
 
-TUNE = dict(spread=2048, spread_warps=4, residual=8192, residual_warps=8, tile=4096, warps=8, light_warps=8, regs=0)
+TILE_TOKENS = 4096  # read at once by a program that has a row to itself
+# Logits of this size do not fit in L2, and should not push out the summaries and the code of the next kernel.
+STREAMED_FROM_BYTES = 2**25
+SPREAD_TOKENS = 2048  # read by each program when rows are spread over the card
+# From this size on, verification reads the later positions only of the requests that accepted the earlier ones. Below
+# it, the extra launches cost more than that saves.
+HALVES_FROM_LOGITS = 2**26
 UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 
 
@@ -32,7 +39,7 @@ class _Rows:
     def __init__(self, call: Sampling, filters: bool, greedy: bool = False) -> None:
         logits, parameters = call.logits, call.parameters
         _, self.steps, vocab = logits.shape
-        self.count, self.device = call.requests * self.steps, logits.device
+        self.requests, self.count, self.device = call.requests, call.requests * self.steps, logits.device
         width, card = group_width(vocab), runtime.card(logits.device)
         groups = ceil_div(vocab, width)
         lanes = max(power_of_two(groups), 2)
@@ -41,7 +48,7 @@ class _Rows:
             width=width,
             groups=groups,
             lanes=lanes,
-            tile=min(lanes, max(TUNE["tile"] // width, 2)),
+            tile=min(lanes, max(TILE_TOKENS // width, 2)),
             unused_bits=0 if call.has_penalties else UNUSED_BITS[logits.dtype],
             greedy=greedy,
             filters=filters and not greedy,
@@ -70,35 +77,33 @@ class _Rows:
                 for argument in (tokens, stride(tokens, 0), 0 if tokens is None else tokens.shape[1])
             ]
             drafts = call.drafts, stride(call.drafts, 0), call.tree_mask
-            self.launch(penalise, self.count, 8, self.logits, self.steps, *histories, *drafts, *parameters[4:], spec)
+            self.launch(
+                penalise, self.count, ROW_WARPS, self.logits, self.steps, *histories, *drafts, *parameters[4:], spec
+            )
 
     def launch(self, kernel: Any, programs: int, warps: int, *arguments: Any) -> None:
         options = {"launch_pdl": True} if self.spec.dependent_launch else {}
-        if TUNE["regs"] and self.spec.filters and kernel.fn.__name__ in ("sample", "cut_rows"):
-            options["maxnreg"] = TUNE["regs"]
         runtime.launch(kernel, programs, self.device, *arguments, num_warps=warps, **options)
 
-    def spread(self, rows: int, tokens: int) -> tuple[int, int]:
-        """The programs, and the groups of each, when each program takes about `tokens` tokens of a row."""
-        tile = min(self.spec.lanes, max(tokens // self.spec.width, 2))
+    def spread(self, rows: int) -> tuple[int, int]:
+        """The programs, and the groups of each, of a launch that spreads rows over the card."""
+        tile = min(self.spec.lanes, max(SPREAD_TOKENS // self.spec.width, 2))
         return rows * ceil_div(self.spec.groups, tile), tile
 
-    def survey(self) -> None:
+    def survey(self, first: int, end: int, stops: Tensor | None = None) -> None:
+        """Of the steps `first .. end - 1`, in the requests that have not stopped before."""
         from .._device.sampling.groups import survey
 
-        programs, tile = self.spread(self.count, TUNE["spread"])
-        self.launch(survey, programs, TUNE["spread_warps"], self.logits, self.steps, self.spec, tile)
+        programs, tile = self.spread(self.requests * (end - first))
+        streamed = self.logits.base.nbytes >= STREAMED_FROM_BYTES
+        self.launch(survey, programs, 4, self.logits, self.steps, first, end - first, stops, self.spec, tile, streamed)
 
-    def cut(self, weigh: bool) -> None:
+    def cut(self, first: int, end: int, stops: Tensor | None = None, weigh: bool = True) -> None:
         from .._device.sampling.filter import cut_rows
 
-        self.survey()
-        self.launch(cut_rows, self.count, self.warps, self.logits, self.steps, self.spec, weigh)
-
-    @property
-    def warps(self) -> int:
-        """Of a program that has a row to itself."""
-        return TUNE["warps"] if self.spec.filters else TUNE["light_warps"]
+        self.survey(first, end, stops)
+        span = self.steps, first, end - first, stops
+        self.launch(cut_rows, self.requests * (end - first), ROW_WARPS, self.logits, *span, self.spec, weigh)
 
 
 def _may_filter(call: Sampling) -> bool:
@@ -125,8 +130,8 @@ def _filter(call: Sampling) -> None:
 
     rows = _Rows(call, _may_cut(call))
     if rows.spec.filters or call.normalise:
-        rows.cut(weigh=call.normalise)
-    programs, tile = rows.spread(rows.count, 2048)
+        rows.cut(0, 1, weigh=call.normalise)
+    programs, tile = rows.spread(rows.count)
     rows.launch(write_rows, programs, 4, rows.logits, rows.steps, call.filtered, rows.spec, tile, call.normalise)
 
 
@@ -134,11 +139,11 @@ def _sample(call: Sampling, tokens: Tensor | None, valid: Tensor | None) -> _Row
     from .._device.sampling.sample import sample
 
     rows = _Rows(call, _may_filter(call), greedy=call.is_greedy and call.logprobs is None)
-    rows.survey()
+    rows.survey(0, rows.steps)
     top_n = 0 if call.top_tokens is None else call.top_tokens.shape[1]
     best = (call.top_tokens, call.top_logprobs) if top_n else (None, None)
     rows.launch(
-        sample, rows.count * (2 if top_n else 1), rows.warps, rows.logits, rows.steps, *_noise(call), call.tree_mask,
+        sample, rows.count * (2 if top_n else 1), ROW_WARPS, rows.logits, rows.steps, *_noise(call), call.tree_mask,
         tokens, _bytes(valid), call.logprobs, *best, top_n, rows.spec,
     )  # fmt: skip
     return rows
@@ -157,18 +162,27 @@ def _match(call: Sampling) -> None:
 
 
 def _reject(call: Sampling) -> None:
-    from .._device.sampling.verify import emit, survey_residual
+    from .._device.sampling.verify import emit, judge, survey_residual
 
     of_draft = call.of_draft()
     target, draft = _Rows(call, _may_cut(call)), _Rows(of_draft, _may_cut(of_draft))
-    target.cut(weigh=True)
-    draft.cut(weigh=True)
-    inputs = target.logits, draft.logits, target.steps, call.drafts, stride(call.drafts, 0), *_noise(call)
-    specs = target.spec, draft.spec, _step_lanes(target)
-    programs, tile = target.spread(call.requests, TUNE["residual"])
-    target.launch(survey_residual, programs, TUNE["residual_warps"], *inputs, *specs, tile)
+    stops = call.logits.new_empty(call.requests, dtype=torch.int32)
+    both, specs, lanes = (
+        (target.logits, draft.logits, target.steps, stops),
+        (target.spec, draft.spec),
+        _step_lanes(target),
+    )
+    drafts = call.drafts, stride(call.drafts, 0), *_noise(call)
+    in_halves = call.logits.numel() >= HALVES_FROM_LOGITS and call.trials is None
+    bounds = [0, target.steps // 2, target.steps] if in_halves else [0, target.steps]
+    for first, end in itertools.pairwise(bounds):
+        target.cut(first, end, stops if first else None)
+        draft.cut(first, min(end, draft.steps), stops if first else None)
+        target.launch(judge, call.requests, 1, *both, *drafts, min(end, draft.steps), *specs, lanes)
+    programs, tile = target.spread(call.requests)
+    target.launch(survey_residual, programs, 4, *both, *specs, tile)
     outputs = call.accept_len, call.tokens, _bytes(call.valid), call.trials
-    target.launch(emit, call.requests, 8, *inputs, *outputs, *specs)
+    target.launch(emit, call.requests, ROW_WARPS, *both, *drafts, *outputs, *specs, lanes)
 
 
 def _step_lanes(rows: _Rows) -> int:

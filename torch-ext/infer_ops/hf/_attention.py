@@ -16,7 +16,7 @@ UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask"
 
 
 def register() -> str:
-    """Makes `attn_implementation="infer_ops"` available to models that use the attention interface, and returns that name."""
+    """Makes `attn_implementation="infer_ops"` available to transformers' attention interface, and returns that name."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from ..bits import depth
 from ..specs import View
-from . import keys, logits, sequences, softmax
+from . import keys, sequences, softmax
 from .keys import Source
 from .logits import Rows, Rules
 from .softmax import LOG2_E, State
@@ -134,7 +135,7 @@ def attend(
         has_tree = q_count <= 64
         tree = tree_mask + q_outer * tokens + q_start
         ancestors = tl.load(tree + token, valid & has_tree, 1)
-        position = tl.where(has_tree, prefix + logits.depth(ancestors), position)
+        position = tl.where(has_tree, prefix + depth(ancestors), position)
         tree_start = tl.where(has_tree, prefix, tree_start)
         low, shared_high = tl.where(has_tree, prefix - left, low), tl.minimum(shared_high, tree_start)
     low = tl.maximum(low, cached if CACHED is None else 0)

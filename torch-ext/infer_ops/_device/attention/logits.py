@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..bits import depth
 from .softmax import LOG2_E
 
 HIDDEN_BIAS = tl.constexpr(-1e30)
@@ -33,16 +34,6 @@ class Rules(NamedTuple):
     tree_start: Any  # the index of its first draft key; past the last key if it has no tree
     mask: Any
     mask_step: Any
-
-
-@triton.jit
-def depth(word: tl.tensor) -> tl.tensor:
-    """A draft token's distance from the root: the number of set bits, less its own."""
-    bits = word.to(tl.uint64, bitcast=True)
-    bits -= (bits >> 1) & 0x5555555555555555
-    bits = (bits & 0x3333333333333333) + ((bits >> 2) & 0x3333333333333333)
-    bits = (bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F
-    return ((bits * 0x0101010101010101) >> 56).to(tl.int32) - 1
 
 
 @triton.jit

@@ -3,24 +3,35 @@
 import triton
 import triton.language as tl
 
-from . import groups, rows, search
+from . import groups, passes, rows, search
 from .layout import Logits
 from .rows import Cut
 
 
-@triton.jit(do_not_specialize=["steps"])
-def cut_rows(logits: Logits, steps: tl.tensor, SPEC: tl.constexpr, WEIGH: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["steps", "first", "count"])
+def cut_rows(
+    logits: Logits,
+    steps: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    stops: tl.tensor | None,
+    SPEC: tl.constexpr,
+    WEIGH: tl.constexpr,
+) -> None:
     """Without `WEIGH` the stored total only tells whether any token is possible."""
     rows.begin(SPEC, True)
-    row = rows.open_row(logits, tl.program_id(0), steps, SPEC)
+    index, is_reached = groups.row_in_span(tl.program_id(0), steps, first, count, stops)
+    if ~is_reached:
+        return
+    row = rows.open_row(logits, index, steps, SPEC)
     summary = groups.summarise(row, SPEC)
     cut, total = Cut(tl.full([], float("-inf"), tl.float32), tl.full([], -1, tl.int32)), summary.total
     if SPEC.filters:
         k, p, least = search.filters_of(logits, row, summary, SPEC)
         if (total > 0) & ((k > 0) | (p < 1) | (least > float("-inf"))):
-            cut = search.find_cut(row, summary, k, p, least, SPEC)
+            cut, active = search.find_cut(row, summary, k, p, least, SPEC)
             if WEIGH:
-                total = tl.sum(groups.kept_masses(row, summary, cut, SPEC), 0)
+                total = passes.weigh(row, summary.top, active, cut, SPEC)
     rows.store_cut(row, cut, summary.top, total, SPEC)
 
 
@@ -31,11 +42,11 @@ def write_rows(
     """Probabilities, or logits over the temperature with -inf for what is removed."""
     rows.begin(SPEC, False)
     index, group = groups.own_groups(SPEC, TILE)
-    row, token = rows.open_row(logits, index, steps, SPEC), rows.tokens_of(group, SPEC)
+    row = rows.open_row(logits, index, steps, SPEC)
+    token, result = rows.read_groups(row, group, SPEC)
     if NORMALISE:
-        result = rows.probability(row, token, True, SPEC)
+        result = rows.probability(row, token, result, SPEC)
     else:
-        result = rows.read(row, token, True, SPEC)
         if SPEC.filters:
             cut, _, _ = rows.load_cut(row, SPEC)
             result = tl.where(rows.keeps(cut, result, token), result, float("-inf"))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 CANDIDATES = 1024  # a row's search narrows until at most this many logits are left, which then fit in registers
 MAX_GROUPS = 2048
+ROW_WARPS = 8  # of a program that has a row to itself; it fixes the order of sums, so it never follows the batch
 
 # A row without top-k, and with a top-p of at least this, first tries this many draws from its unfiltered distribution.
 ATTEMPTS, ATTEMPT_TOP_P = 4, 0.5
@@ -65,4 +66,4 @@ class Spec:
     @property
     def scratch_size(self) -> int:
         """The sections that `rows.py` names."""
-        return 4 * self.lanes + (2 * CANDIDATES if self.filters else 0) + 16
+        return 4 * self.lanes + (CANDIDATES + self.lanes * self.width // 32 if self.filters else 0) + 16

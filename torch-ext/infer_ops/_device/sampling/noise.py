@@ -1,4 +1,4 @@
-"""Counter-based random draws: the winner of a race between exponential clocks, first among groups, then in the group."""
+"""Counter-based random draws: races between exponential clocks, first among groups, then within the winner."""
 
 from typing import Any, NamedTuple
 
@@ -44,20 +44,19 @@ def uniform(noise: Noise, stream: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def race(weights: tl.tensor, noise: Noise, stream: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """A place in `weights`, drawn in proportion to them."""
+def speeds(weights: tl.tensor, noise: Noise, stream: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Each is the greatest with a probability in proportion to its weight."""
     u = uniform(noise, stream, index)
-    time = tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u * (1 / 3))), -tl.log(1 - u))
-    return tl.argmax(weights / time, 0)
+    return weights / tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u * (1 / 3))), -tl.log(1 - u))
 
 
 @triton.jit
 def draw_group(masses: tl.tensor, noise: Noise, stream: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """The first token of a group."""
-    return race(masses, noise, stream, tl.arange(0, SPEC.lanes)) * SPEC.width
+    return tl.argmax(speeds(masses, noise, stream, tl.arange(0, SPEC.lanes)), 0) * SPEC.width
 
 
 @triton.jit
 def draw_token(first: tl.tensor, weights: tl.tensor, noise: Noise, stream: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """A place in the group that starts at `first`."""
-    return race(weights, noise, stream, first + tl.arange(0, SPEC.width) + TOKEN_NOISE)
+    return tl.argmax(speeds(weights, noise, stream, first + tl.arange(0, SPEC.width) + TOKEN_NOISE), 0)

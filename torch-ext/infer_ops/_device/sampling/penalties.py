@@ -1,4 +1,4 @@
-"""Applies the history penalties, at the tokens of the history only, so that their cost does not follow the vocabulary."""
+"""Applies the penalties at the tokens of the history only, so that their cost does not follow the vocabulary."""
 
 from typing import Any, NamedTuple
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from .layout import Logits
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# A row's scratch: four sections of one entry for each group, 16 entries for its cut, then its candidates.
+# A row's scratch: four sections of one entry for each group, 16 entries for its cut, then what `passes.py` lists.
 PEAKS, SUMS, KEPT, ACTIVE, CUT = (tl.constexpr(section) for section in range(5))
 
 
@@ -82,26 +82,55 @@ def section(row: Row, NAME: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _bit(words: tl.tensor, token: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return ((tl.load(words + (token >> 5), wanted, 0) >> (token & 31)) & 1) != 0
+def tokens_of(group: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return group[:, None] * SPEC.width + tl.arange(0, SPEC.width)[None, :]
 
 
 @triton.jit
-def read(row: Row, token: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """Penalised logits, with -inf for every token that cannot be drawn: unwanted, disallowed or NaN."""
-    inside = wanted & (token < SPEC.vocab)
-    logit = tl.load(row.logits + token, inside, float("-inf")).to(tl.float32)
+def _bits(words: tl.tensor, token: tl.tensor, group: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Each token's bit. For a tile of whole groups, a word is loaded once."""
+    if len(token.shape) == 2:
+        at = group[:, None] * (SPEC.width // 32) + tl.arange(0, SPEC.width // 32)[None, :]
+        word = tl.load(words + at, at < SPEC.words, 0)[:, :, None]
+        word = tl.reshape(tl.broadcast_to(word, [at.shape[0], at.shape[1], 32]), token.shape)
+    else:
+        word = tl.load(words + (token >> 5), token < SPEC.vocab, 0)
+    return (((word >> (token & 31)) & 1) != 0) & (token < SPEC.vocab)
+
+
+@triton.jit
+def fetch(row: Row, token: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The first half of `read`, which a loop can start ahead of time."""
+    return tl.load(row.logits + token, token < SPEC.vocab, float("-inf"))
+
+
+@triton.jit
+def adjust(row: Row, fetched: tl.tensor, token: tl.tensor, group: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    logit = fetched.to(tl.float32)
     if SPEC.penalties:
-        logit = tl.load(row.penalised + token, _bit(row.seen, token, inside), logit)
+        logit = tl.load(row.penalised + token, _bits(row.seen, token, group, SPEC), logit)
     possible = logit > (0.0 if SPEC.probabilities else float("-inf"))
     if SPEC.allowed:
-        possible &= _bit(row.allowed, token, inside)
+        possible &= _bits(row.allowed, token, group, SPEC)
     return tl.where(possible, logit, float("-inf"))
 
 
 @triton.jit
-def tokens_of(group: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    return group[:, None] * SPEC.width + tl.arange(0, SPEC.width)[None, :]
+def read(row: Row, token: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Penalised logits of a vector of tokens, with -inf for those that are disallowed, NaN or past the vocabulary."""
+    return adjust(row, fetch(row, token, SPEC), token, token, SPEC)
+
+
+@triton.jit
+def read_groups(
+    row: Row, group: tl.tensor, SPEC: tl.constexpr, STREAMED: tl.constexpr = False
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `read`, for a tile of groups. Returns its tokens too. `STREAMED` logits are the first to leave L2."""
+    token = tokens_of(group, SPEC)
+    fetched = tl.load(
+        row.logits + token, token < SPEC.vocab, float("-inf"), eviction_policy="evict_first" if STREAMED else ""
+    )
+    return token, adjust(row, fetched, token, group, SPEC)
 
 
 @triton.jit
@@ -141,9 +170,7 @@ def load_cut(row: Row, SPEC: tl.constexpr) -> tuple[Cut, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def probability(row: Row, token: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def probability(row: Row, token: tl.tensor, logit: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """Under the stored cut."""
     cut, top, total = load_cut(row, SPEC)
-    logit = read(row, token, wanted, SPEC)
-    share = weight(logit, top, row, SPEC) * (1 / tl.maximum(total, 1e-37))
-    return tl.where(keeps(cut, logit, token), share, 0.0)
+    return tl.where(keeps(cut, logit, token), weight(logit, top, row, SPEC) * (1 / tl.maximum(total, 1e-37)), 0.0)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from ..attention.logits import depth
-from . import groups, layout, noise, rows, search
+from ..bits import depth
+from . import groups, layout, noise, passes, rows, search
 from .groups import Summary
 from .layout import Logits
 from .noise import Noise
-from .rows import PEAKS, Cut, Row
+from .rows import KEPT, PEAKS, Cut, Row
 
 ATTEMPTS, ATTEMPT_TOP_P = tl.constexpr(layout.ATTEMPTS), tl.constexpr(layout.ATTEMPT_TOP_P)
 
@@ -16,17 +16,32 @@ ATTEMPTS, ATTEMPT_TOP_P = tl.constexpr(layout.ATTEMPTS), tl.constexpr(layout.ATT
 @triton.jit
 def _best(row: Row, peaks: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     first = tl.argmax(peaks, 0) * SPEC.width
-    logit, place = tl.max(rows.read(row, first + tl.arange(0, SPEC.width), True, SPEC), 0, return_indices=True)
+    logit, place = tl.max(rows.read(row, first + tl.arange(0, SPEC.width), SPEC), 0, return_indices=True)
     return first + place, logit
 
 
 @triton.jit
-def _draw(
-    row: Row, top: tl.tensor, masses: tl.tensor, cut: Cut, source: Noise, stream: tl.tensor, SPEC: tl.constexpr
+def _draw_kept_group(
+    row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, source: Noise, stream: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """As `noise.draw_group`, among the active groups."""
+    CHUNK: tl.constexpr = min(SPEC.lanes, 256)
+    passes.weigh_groups(row, top, active, cut, False, SPEC)
+    fastest, winner = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.int32)
+    for first in range(0, active, CHUNK):
+        place = first + tl.arange(0, CHUNK)
+        group = passes.group_at(row, place, active, SPEC)
+        speed = noise.speeds(tl.load(rows.section(row, KEPT, SPEC) + place, place < active, 0.0), source, stream, group)
+        fastest, winner = tl.maximum(fastest, speed), tl.where(speed > fastest, group, winner)
+    return tl.min(tl.where(fastest == tl.max(fastest, 0), winner, SPEC.groups), 0) * SPEC.width
+
+
+@triton.jit
+def _draw_in_group(
+    row: Row, top: tl.tensor, first: tl.tensor, cut: Cut, source: Noise, stream: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    first = noise.draw_group(masses, source, stream, SPEC)
     place = tl.arange(0, SPEC.width)
-    logits = rows.read(row, first + place, True, SPEC)
+    logits = rows.read(row, first + place, SPEC)
     weights = tl.where(rows.keeps(cut, logits, first + place), rows.weight(logits, top, row, SPEC), 0.0)
     winner = noise.draw_token(first, weights, source, stream, SPEC)
     return first + winner, tl.max(tl.where(place == winner, logits, float("-inf")), 0)
@@ -38,15 +53,14 @@ def _in_nucleus(
 ) -> tl.tensor:
     """Whether the weight ranked before a token is below p. The summary alone usually tells."""
     limit = p * summary.total
-    at_most = tl.sum(tl.where(summary.peaks >= logit, summary.masses, 0.0), 0) - rows.weight(
-        logit, summary.top, row, SPEC
-    )
+    own = rows.weight(logit, summary.top, row, SPEC)
+    at_most = tl.sum(tl.where(summary.peaks >= logit, summary.masses, 0.0), 0) - own
     inside = (p >= 1) | (at_most < limit)
     if ~inside:
-        at_least = tl.sum(tl.where(summary.peaks > logit, rows.weight(summary.peaks, summary.top, row, SPEC), 0.0), 0)
-        if at_least < limit:
+        ahead = tl.maximum(rows.weight(summary.peaks, summary.top, row, SPEC), summary.masses - (SPEC.width - 1) * own)
+        if tl.sum(tl.where(summary.peaks > logit, ahead, 0.0), 0) < limit:
             before = Cut(logit, token * 0 - 1 if SPEC.keep_ties else token - 1)
-            inside = tl.sum(groups.kept_masses(row, summary, before, SPEC), 0) < limit
+            inside = passes.weigh(row, summary.top, passes.activate(row, summary, logit, SPEC), before, SPEC) < limit
     return inside
 
 
@@ -57,14 +71,16 @@ def _draw_filtered(
     """An unfiltered draw that the filters keep is as good as a filtered one, and needs no search for the cut."""
     k, p, least = search.filters_of(logits, row, summary, SPEC)
     attempts = tl.where((k == 0) & (p >= ATTEMPT_TOP_P), ATTEMPTS, 0)
-    masses, cut = summary.masses, Cut(tl.full([], float("-inf"), tl.float32), k * 0)
+    cut = Cut(tl.full([], float("-inf"), tl.float32), k * 0)
     token, logit, stream, is_done = k * 0, least, k * 0, k < 0
     while ~is_done:
         is_done = stream == attempts
         if is_done:
-            cut = search.find_cut(row, summary, k, p, least, SPEC)
-            masses = groups.kept_masses(row, summary, cut, SPEC)
-        token, logit = _draw(row, summary.top, masses, cut, source, stream, SPEC)
+            cut, active = search.find_cut(row, summary, k, p, least, SPEC)
+            first = _draw_kept_group(row, summary.top, active, cut, source, stream, SPEC)
+        else:
+            first = noise.draw_group(summary.masses, source, stream, SPEC)
+        token, logit = _draw_in_group(row, summary.top, first, cut, source, stream, SPEC)
         if ~is_done & (logit >= least):
             is_done = _in_nucleus(row, summary, token, logit, p, SPEC)
         stream += 1
@@ -87,7 +103,7 @@ def _list_best(
     for rank in range(count):
         logit, group = tl.max(peaks, 0, return_indices=True)
         token = group * SPEC.width + place
-        logits = rows.read(row, token, True, SPEC)
+        logits = rows.read(row, token, SPEC)
         taken = Cut(
             logit, tl.min(tl.where((logits == logit) & ~rows.keeps(taken, logits, token), token, SPEC.vocab), 0)
         )
@@ -135,7 +151,8 @@ def sample(
         elif SPEC.filters:
             token, logit = _draw_filtered(logits, row, summary, source, SPEC)
         else:
-            token, logit = _draw(row, summary.top, summary.masses, Cut(float("-inf"), 0), source, 0, SPEC)
+            first = noise.draw_group(summary.masses, source, 0, SPEC)
+            token, logit = _draw_in_group(row, summary.top, first, Cut(float("-inf"), 0), source, 0, SPEC)
         if logprobs is not None:
             tl.store(logprobs + index, _logprob(logit, row, summary))
     tl.store(tokens + index, tl.where(logit > float("-inf"), token, 0))

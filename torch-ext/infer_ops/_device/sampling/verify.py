@@ -12,6 +12,12 @@ TRIAL_STREAM = tl.constexpr(layout.TRIAL_STREAM)
 
 
 @triton.jit
+def _probability(row: Row, token: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    token = tl.where(wanted, token, SPEC.vocab).to(tl.int32)
+    return rows.probability(row, token, rows.read(row, token, SPEC), SPEC)
+
+
+@triton.jit
 def _test(
     target: Logits,
     draft: Logits,
@@ -27,67 +33,85 @@ def _test(
     """Whether each draft token passes, with probability min(1, p / q). Lanes past the drafts hold -1."""
     step = tl.minimum(tl.arange(0, token.shape[0]), steps - 2)
     real = (token >= 0) & (token < SPEC.vocab)
-    token = tl.where(real, token, 0).to(tl.int32)
     row = rows.open_row(target, request * steps + step, steps, SPEC)
-    p = rows.probability(row, token, real, SPEC)
-    q = rows.probability(rows.open_row(draft, request * (steps - 1) + step, steps - 1, DRAFT), token, real, DRAFT)
+    p = _probability(row, token, real, SPEC)
+    q = _probability(rows.open_row(draft, request * (steps - 1) + step, steps - 1, DRAFT), token, real, DRAFT)
     coin = noise.uniform(noise.open_noise(seed, offset, row, request * steps + step, row.step, SPEC), stream, step * 0)
     return (p > 0) & (row.greedy | ((q > 0) & (coin * q < p)))
 
 
 @triton.jit
-def _judge(
+def _drafts(
+    drafts: tl.tensor, stride: tl.tensor, request: tl.tensor, count: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
+    step = tl.arange(0, LANES)
+    return tl.load(drafts + request.to(tl.int64) * stride + step, step < count, -1)
+
+
+@triton.jit(
+    do_not_specialize=["steps", "drafts_stride", "seed", "offset", "count"], do_not_specialize_on_alignment=["drafts"]
+)
+def judge(
     target: Logits,
     draft: Logits,
-    request: tl.tensor,
     steps: tl.tensor,
-    token: tl.tensor,
+    stops: tl.tensor,
+    drafts: tl.tensor,
+    drafts_stride: tl.tensor,
     seed: tl.tensor,
     offset: tl.tensor,
+    count: tl.tensor,
+    SPEC: tl.constexpr,
+    DRAFT: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Tests the first `count` drafts. A stop is twice the number accepted, plus 1 if a real draft was rejected."""
+    rows.begin(SPEC, True)
+    request = tl.program_id(0)
+    token = _drafts(drafts, drafts_stride, request, count, LANES)
+    passes = _test(target, draft, request, steps, token, seed, offset, COIN_STREAM, SPEC, DRAFT)
+    tl.store(
+        stops + request, tl.min(tl.where(passes, 2 * steps, 2 * tl.arange(0, LANES) + (token >= 0).to(tl.int32)), 0)
+    )
+
+
+@triton.jit
+def _last_rows(
+    target: Logits,
+    draft: Logits,
+    steps: tl.tensor,
+    stops: tl.tensor,
+    request: tl.tensor,
     SPEC: tl.constexpr,
     DRAFT: tl.constexpr,
 ) -> tuple[tl.tensor, Row, Row, tl.tensor]:
-    """How many drafts are accepted, the target and draft rows there, and whether a real draft was rejected there."""
-    step = tl.arange(0, token.shape[0])
-    passes = _test(target, draft, request, steps, token, seed, offset, COIN_STREAM, SPEC, DRAFT)
-    stop = tl.min(tl.where(passes, 2 * steps, 2 * step + (token >= 0).to(tl.int32)), 0)
+    """How many drafts are accepted, the target and draft rows there, and whether to draw from their residual."""
+    stop = tl.load(stops + request)
     accepted = stop >> 1
     row = rows.open_row(target, request * steps + accepted, steps, SPEC)
     draft_row = rows.open_row(draft, request * (steps - 1) + tl.minimum(accepted, steps - 2), steps - 1, DRAFT)
     return accepted, row, draft_row, ((stop & 1) == 1) & ~row.greedy
 
 
-@triton.jit
-def _drafts(
-    drafts: tl.tensor, stride: tl.tensor, request: tl.tensor, steps: tl.tensor, LANES: tl.constexpr
-) -> tl.tensor:
-    step = tl.arange(0, LANES)
-    return tl.load(drafts + request.to(tl.int64) * stride + step, step < steps - 1, -1)
-
-
-@triton.jit(do_not_specialize=["steps", "drafts_stride", "seed", "offset"], do_not_specialize_on_alignment=["drafts"])
+@triton.jit(do_not_specialize=["steps"])
 def survey_residual(
     target: Logits,
     draft: Logits,
     steps: tl.tensor,
-    drafts: tl.tensor,
-    drafts_stride: tl.tensor,
-    seed: tl.tensor,
-    offset: tl.tensor,
+    stops: tl.tensor,
     SPEC: tl.constexpr,
     DRAFT: tl.constexpr,
-    LANES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """At the row where a request stops, stores each group's share of p in SUMS and of max(p - q, 0) in KEPT."""
     rows.begin(SPEC, True)
     request, group = groups.own_groups(SPEC, TILE)
-    token = _drafts(drafts, drafts_stride, request, steps, LANES)
-    _, row, draft_row, is_rejected = _judge(target, draft, request, steps, token, seed, offset, SPEC, DRAFT)
+    _, row, draft_row, is_rejected = _last_rows(target, draft, steps, stops, request, SPEC, DRAFT)
     # Without filters the survey's sums already give p.
     if is_rejected | SPEC.filters:
-        p = rows.probability(row, rows.tokens_of(group, SPEC), True, SPEC)
-        q = rows.probability(draft_row, rows.tokens_of(group, SPEC), is_rejected, DRAFT)
+        tile, logits = rows.read_groups(row, group, SPEC)
+        draft_logits = rows.read_groups(draft_row, tl.where(is_rejected, group, SPEC.groups), DRAFT)[1]
+        p, q = rows.probability(row, tile, logits, SPEC), rows.probability(draft_row, tile, draft_logits, DRAFT)
         tl.store(rows.section(row, KEPT, SPEC) + group, tl.sum(tl.maximum(p - q, 0.0), 1), group < SPEC.groups)
         if SPEC.filters:
             tl.store(rows.section(row, SUMS, SPEC) + group, tl.sum(p, 1), group < SPEC.groups)
@@ -98,6 +122,7 @@ def emit(
     target: Logits,
     draft: Logits,
     steps: tl.tensor,
+    stops: tl.tensor,
     drafts: tl.tensor,
     drafts_stride: tl.tensor,
     seed: tl.tensor,
@@ -113,8 +138,8 @@ def emit(
     """Draws each request's last token: from the residual after a rejection, if there is any, and otherwise from p."""
     rows.begin(SPEC, False)
     request, step = tl.program_id(0), tl.arange(0, LANES)
-    token = _drafts(drafts, drafts_stride, request, steps, LANES)
-    accepted, row, draft_row, is_rejected = _judge(target, draft, request, steps, token, seed, offset, SPEC, DRAFT)
+    token = _drafts(drafts, drafts_stride, request, steps - 1, LANES)
+    accepted, row, draft_row, is_rejected = _last_rows(target, draft, steps, stops, request, SPEC, DRAFT)
     masses = groups.load(row, SUMS, 0.0, SPEC) if SPEC.filters else groups.summarise(row, SPEC).masses
     if is_rejected:
         residual = groups.load(row, KEPT, 0.0, SPEC)
@@ -124,8 +149,8 @@ def emit(
     source = noise.open_noise(seed, offset, row, request * steps + accepted, row.step, SPEC)
     first = noise.draw_group(masses, source, RESIDUAL_STREAM, SPEC)
     group = first + tl.arange(0, SPEC.width)
-    p = rows.probability(row, group, True, SPEC)
-    weights = tl.maximum(p - rows.probability(draft_row, group, is_rejected, DRAFT), 0.0)
+    p = _probability(row, group, True, SPEC)
+    weights = tl.maximum(p - _probability(draft_row, group, is_rejected, DRAFT), 0.0)
     # If p and q differ only by rounding, this launch may round the residual away.
     weights = tl.where(tl.max(weights, 0) > 0, weights, p)
     last = first + noise.draw_token(first, weights, source, RESIDUAL_STREAM, SPEC)
