@@ -107,7 +107,8 @@ def sweep(ops):
             "seed": tokens**7,
             "offset": tokens,
         }
-        ops.sample(empty(tokens, 50257), tokens / 2, tokens, empty(tokens), **history)
+        ops.sample(empty(tokens, 50257), tokens / 2, tokens, empty(2 * tokens)[tokens:], **history)
+        ops.compat.flashinfer.sampling.sampling_from_logits(empty(tokens, 128), index(8))
 
 
 def main(build, card, check):

@@ -43,9 +43,9 @@ def test_matrix(build_dir, card, check):
 
 
 def test_lengths_and_batch_sizes_fork_no_variants(build_dir):
-    """One variant for each tile height, and one each for merging few and many splits."""
+    """One variant for each tile height, and one each for merging few and many splits; one for each kind of draw."""
     expected = {"attention.kernel.attend": 4, "attention.merge.merge_stack": 2, "hopper.kernel.attend": 1}
-    expected |= {"sampling.penalties.penalise": 1, "sampling.groups.survey": 1, "sampling.sample.sample": 1}
+    expected |= {"sampling.penalties.penalise": 1, "sampling.groups.survey": 2, "sampling.sample.sample": 2}
     assert count(run(build_dir, "sm_90", "sweep")) == expected
 
 

@@ -96,6 +96,9 @@ def test_many_random_rows_of_real_size(ops, dtype, vocab):
         ([INF, 9, INF, 0], {"top_p": 0.9}, [0, 2]),
         ([1e-45, 0, -1e-45, -1], {"top_k": 1}, [0]),
         ([math.nan, -INF, math.nan, -INF], {"top_k": 2, "top_p": 0.5}, []),
+        ([-60, -40, -80, -50], {"temperature": 1e-37}, [1]),
+        ([0, 5, 4, 1], {"temperature": 1e-50}, [1]),
+        ([0, 5, 4, 1], {"temperature": 1e300, "min_p": 1.0}, [1]),
         ([4], {"top_p": 0.3}, [0]),
     ],
 )

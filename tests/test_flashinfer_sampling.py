@@ -99,6 +99,16 @@ def test_chain_counts_and_adds_to_its_counters(sampling, device):
     assert accepted is counters[0] and accepted.tolist() == [13, 12] and emitted.tolist() == [23, 21]
 
 
+def test_chain_accepts_a_draft_of_probability_zero(sampling, device):
+    target = torch.eye(3, device=device)[None, 1:]
+    assert sampling.chain_speculative_sampling(target[:, 1:], ints([[1]], device), target)[0].tolist() == [[1, 2]]
+
+
+def test_subnormal_probabilities_keep_their_proportions(sampling, device):
+    shares = torch.tensor([[0.5, 0.3, 0.2]])
+    torch.testing.assert_close(sampling.top_p_renorm_probs((shares * 1e-38).to(device), 1.0).cpu(), shares)
+
+
 def test_chain_is_lossless_with_one_seed_for_everything(sampling):
     p, q = (torch.tensor(row).expand(8000, 2, 3) for row in ([0.1, 0.6, 0.3], [0.6, 0.38, 0.02]))
     noise = {"seed": torch.tensor([5], dtype=torch.uint64), "offset": torch.tensor([0])}

@@ -33,7 +33,9 @@ def test_greedy_beside_a_tiny_temperature(ops, device):
     logits = torch.tensor([[2, 11, -INF]] * 3, dtype=torch.float16, device=device)
     details = ops.sample(logits, torch.tensor([0, 1e-5, 1e-44], device=device), return_details=True)
     assert details.tokens.tolist() == [1, 1, 1]
-    assert details.logprobs.tolist() == pytest.approx([-math.log1p(math.exp(-9)), 0, 0], abs=1e-6)
+    assert details.logprobs.tolist() == pytest.approx(
+        [-math.log1p(math.exp(-9)) * greedy for greedy in (1, 0, 1)], abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"top_p": 0.9}], ids=str)
@@ -140,6 +142,7 @@ def test_bad_values_on_the_device_are_safe_and_debug_mode_names_them(ops, device
         ({"allowed_tokens": torch.zeros(2, 40).bool()}, TypeError, "allowed_tokens must have dtype torch.int32"),
         ({"allowed_tokens": torch.zeros(2, 1).int()}, ValueError, r"allowed_tokens must have shape \[2, 2\]"),
         ({"seed": 1, "generator": torch.Generator()}, ValueError, "seed or generator, not both"),
+        ({"generator": 5}, TypeError, "generator must be a torch.Generator, got int"),
         ({"offset": -1}, ValueError, "offset must be at least 0"),
         ({"top_n": 3}, ValueError, "top_n needs return_details=True"),
         ({"top_n": 41, "return_details": True}, ValueError, "top_n must be at most 40"),

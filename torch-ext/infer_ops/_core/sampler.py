@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _checks as check
 from .. import _debug, _dispatch
+from .._device.sampling.layout import GREEDY_BELOW
 from .._eager import sampling as eager
 from .._launch import sampling as kernels
 from .._ops import add_op_namespace_prefix
@@ -15,6 +16,7 @@ from .._sampling import RANGES, Parameters, Sampling
 
 MAX_VOCAB = 2**22
 MAX_DRAFTS = 255
+MAX_INDEXED_ROWS = 2**24
 OUTPUTS = "filtered", "tokens", "valid", "logprobs", "top_tokens", "top_logprobs", "accept_len", "path", "trials"
 
 
@@ -27,8 +29,8 @@ def start(name: str, logits: Any, dims: int, parameters: Parameters, indices: Te
     call = Sampling(logits if dims == 3 else logits[:, None], [], [])
     if indices is not None:
         call.indices = check.vector("indices", indices, logits.device)
-        if logits.shape[0] == 0 and call.requests > 0:
-            raise ValueError(f"indices chooses among the rows of {name}, which has none")
+        if call.requests > 0 and not 1 <= logits.shape[0] <= MAX_INDEXED_ROWS:
+            raise ValueError(f"with indices, {name} must have 1 to {MAX_INDEXED_ROWS} rows, got {logits.shape[0]}")
     for field, value, default in zip(Parameters._fields, parameters, Parameters(), strict=True):
         is_tensor = isinstance(value, Tensor)
         dtypes = check.INDICES if field == "top_k" else (*check.FLOATS, torch.float64)
@@ -47,7 +49,7 @@ def _number(name: str, value: Any, vocab: int) -> float:
         raise ValueError(
             f"{name} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}, got {value}"
         )
-    return number
+    return 0.0 if name == "temperature" and number < GREEDY_BELOW else min(max(number, -1e30), 1e30)
 
 
 def per_request(call: Sampling, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
@@ -111,6 +113,8 @@ def set_noise(call: Sampling, seed: Any, offset: Any, generator: torch.Generator
         call.offsets = per_request(call, "offset", offset, check.INDICES)
     else:
         call.offset = check.integer("offset", offset, minimum=0, maximum=2**62)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
     if seed is not None and generator is not None:
         raise ValueError("pass seed or generator, not both")
     if isinstance(seed, Tensor):

@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._device.sampling.layout import GREEDY_BELOW
 from .._sampling import Sampling
 
 
@@ -23,8 +24,8 @@ class Distribution:
         self.call, self.request, self.step = call, index // steps, index % steps
         values = [of_requests(value, self.request, torch.float32)[:, None] for value in call.parameters]
         temperature, top_k, top_p, self.min_p, *penalties = values
-        self.greedy = ~(temperature > 0)
-        self.temperature = torch.where(self.greedy, 1.0, temperature)
+        self.greedy = ~(temperature >= GREEDY_BELOW)
+        self.temperature = torch.where(self.greedy, 1.0, temperature.clamp_max(1e30))
         self.top_k = torch.where((top_k >= 1) & (top_k < vocab) & ~self.greedy, top_k, 0).long()
         self.top_p = torch.where(self.greedy, 0.0, torch.where(top_p < 1, top_p.clamp_min(0), 1.0))
 
@@ -39,7 +40,7 @@ class Distribution:
         self.logits = logits.masked_fill(~possible, -math.inf)
         top = self.logits.amax(1, keepdim=True).double()
         self.valid = top[:, 0] > -math.inf
-        relative = (logits / top).log() if call.probabilities else (logits - top) / self.temperature.clamp(1e-30, 1e30)
+        relative = (logits / top).log() if call.probabilities else (logits - top) / self.temperature
         self.log_weights = relative.masked_fill(logits == top, 0).masked_fill(~possible, -math.inf)
 
     @functools.cached_property

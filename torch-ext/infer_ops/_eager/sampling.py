@@ -103,7 +103,8 @@ def _reject(call: Sampling, rows: Distribution, requests: slice) -> dict[str, Te
 
     def passes(stream: int) -> Tensor:
         coin = noise.uniform(stream, torch.zeros(1, 1, dtype=torch.int64)).view_as(token)
-        return (token >= 0) & (token < vocab) & (own_p > 0) & (greedy | ((own_q > 0) & (coin * own_q < own_p)))
+        is_lucky = ((own_q > 0) | call.probabilities) & (coin * own_q < own_p)
+        return (token >= 0) & (token < vocab) & (own_p > 0) & (greedy | is_lucky)
 
     accepted = passes(COIN_STREAM).long().cumprod(1).sum(1)
     stop = torch.arange(len(token)) * steps + accepted

@@ -54,7 +54,7 @@ class _Rows:
             filters=filters and not greedy,
             penalties=call.has_penalties,
             allowed=call.allowed is not None,
-            indices=0 if call.indices is None else logits.shape[0],
+            indices=call.indices is not None,
             probabilities=call.probabilities,
             keep_ties=call.keep_ties,
             joint=call.joint,
@@ -64,9 +64,11 @@ class _Rows:
         seen = logits.new_empty(self.count * spec.words, dtype=torch.int32) if spec.penalties else 0
         penalised = logits.new_empty(self.count * vocab, dtype=torch.float32) if spec.penalties else 0
         self.logits = Logits(
-            logits, logits.stride(0), stride(logits, 1), 0 if call.indices is None else call.indices,
+            logits, logits.stride(0), stride(logits, 1), _aligned(0 if call.indices is None else call.indices),
+            float(len(logits) - 1),
             0 if call.allowed is None else call.allowed, stride(call.allowed, 0), stride(call.allowed, 1),
-            seen, penalised, logits.new_empty(self.count * spec.scratch_size, dtype=torch.float32), *parameters[:4],
+            seen, penalised, logits.new_empty(self.count * spec.scratch_size, dtype=torch.float32),
+            *map(_aligned, parameters[:4]),
         )  # fmt: skip
         if spec.penalties:
             from .._device.sampling.penalties import penalise
@@ -104,6 +106,11 @@ class _Rows:
         self.survey(first, end, stops)
         span = self.steps, first, end - first, stops
         self.launch(cut_rows, self.requests * (end - first), ROW_WARPS, self.logits, *span, self.spec, weigh)
+
+
+def _aligned(value: float | Tensor) -> float | Tensor:
+    """Inside a record, a slice that starts off a 16-byte boundary would compile the kernels anew."""
+    return value.clone() if isinstance(value, Tensor) and value.data_ptr() % 16 else value
 
 
 def _may_filter(call: Sampling) -> bool:

@@ -15,6 +15,7 @@ from ..specs import TMA_SPAN
 from .versions import (
     Buffer,
     Descriptor,
+    as_block,
     barrier,
     fence_async_shared,
     gl,
@@ -67,11 +68,6 @@ def _slot(ring: Ring, use: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @jit
-def _as_block(descriptor: Descriptor, buffer: Buffer) -> Buffer:
-    return buffer._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
-
-
-@jit
 def _coordinates(tensor: Tiled, outer: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor) -> gl.tuple:
     return SPAN, head, outer * tensor.outer_tokens + end, SPAN - end + token, 0
 
@@ -83,7 +79,7 @@ def refill(
     stage, phase = _slot(ring, use)
     mbarrier.wait(ring.empty.index(stage), phase ^ 1)
     mbarrier.expect(ring.full.index(stage), tensor.descriptor.block_type.nbytes)
-    block = _as_block(tensor.descriptor, ring.buffers.index(stage))
+    block = as_block(tensor.descriptor, ring.buffers.index(stage))
     tma_load(tensor.descriptor, _coordinates(tensor, outer, head, token, end), ring.full.index(stage), block)
 
 
@@ -110,4 +106,4 @@ def write(
     buffer.store(tile)
     fence_async_shared()
     barrier()
-    tma_store(tensor.descriptor, _coordinates(tensor, outer, head, token, end), _as_block(tensor.descriptor, buffer))
+    tma_store(tensor.descriptor, _coordinates(tensor, outer, head, token, end), as_block(tensor.descriptor, buffer))

@@ -3,6 +3,8 @@
 Importing this module raises ImportError on a release that the kernel is not known to compile with.
 """
 
+from typing import TypeAlias
+
 import triton
 
 OLDEST, NEWEST = (3, 6), (3, 9)
@@ -20,16 +22,30 @@ if RELEASE >= (3, 8):
 else:
     tma_load, tma_store = hopper.tma.async_copy_global_to_shared, hopper.tma.async_copy_shared_to_global
 barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
+HAS_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 tma_store_wait = hopper.tma.store_wait
-Descriptor, Buffer = hopper.tma.tensor_descriptor, gl.shared_memory_descriptor
+Descriptor: TypeAlias = hopper.tma.tensor_descriptor
+Buffer: TypeAlias = gl.shared_memory_descriptor
 mbarrier = hopper.mbarrier
 fence_async_shared = hopper.fence_async_shared
 mma, mma_wait = hopper.warpgroup_mma, hopper.warpgroup_mma_wait
+
+
+@jit
+def as_block(descriptor: Descriptor, buffer: Buffer) -> Buffer:
+    """The buffer, with the rank and layout that the descriptor's copies take."""
+    if HAS_PUBLIC_REINTERPRET:
+        block = buffer.reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    else:
+        block = buffer._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    return block
+
 
 __all__ = [
     "Buffer",
     "Descriptor",
     "TensorDescriptor",
+    "as_block",
     "barrier",
     "fence_async_shared",
     "gl",

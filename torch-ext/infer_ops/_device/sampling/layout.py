@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 CANDIDATES = 1024  # a row's search narrows until at most this many logits are left, which then fit in registers
 MAX_GROUPS = 2048
+GREEDY_BELOW = 1e-20  # logits over a lower temperature might overflow
 ROW_WARPS = 8  # of a program that has a row to itself; it fixes the order of sums, so it never follows the batch
 
 # A row without top-k, and with a top-p of at least this, first tries this many draws from its unfiltered distribution.
@@ -26,6 +27,7 @@ class Logits(NamedTuple):
     request_stride: Any
     step_stride: Any
     indices: Any
+    last_index: Any  # a float, since an int here would fork kernel variants
     allowed: Any
     allowed_request_stride: Any
     allowed_step_stride: Any
@@ -52,7 +54,7 @@ class Spec:
     filters: bool
     penalties: bool
     allowed: bool
-    indices: int  # 0, or the number of input rows that `indices` chooses from
+    indices: bool
     probabilities: bool  # the input holds weights, not logits
     keep_ties: bool  # top-p keeps every token that ties with its last
     joint: bool  # top-p is a share of the whole row, not of what top-k kept

@@ -52,7 +52,7 @@ def _visit(
 
 @triton.jit(
     do_not_specialize=["steps", "prompt_stride", "prompt_length", "output_stride", "output_length", "drafts_stride"],
-    do_not_specialize_on_alignment=["prompt", "output", "drafts", "tree_mask"],
+    do_not_specialize_on_alignment=["prompt", "output", "drafts", "tree_mask", "repetition", "frequency", "presence"],
 )
 def penalise(
     logits: Logits,

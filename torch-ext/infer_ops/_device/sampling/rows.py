@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from . import layout
 from .layout import Logits
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+GREEDY_BELOW = tl.constexpr(layout.GREEDY_BELOW)
 # A row's scratch: four sections of one entry for each group, 16 entries for its cut, then what `passes.py` lists.
 PEAKS, SUMS, KEPT, ACTIVE, CUT = (tl.constexpr(section) for section in range(5))
 
@@ -56,11 +58,11 @@ def open_row(source: Logits, index: tl.tensor, steps: tl.tensor, SPEC: tl.conste
     """`index` counts rows across requests. It may be a vector, and then so are the fields."""
     request, step = (index // steps).to(tl.int64), (index % steps).to(tl.int64)
     origin = request
-    if SPEC.indices > 0:
-        origin = tl.minimum(tl.maximum(tl.load(source.indices + request), 0), SPEC.indices - 1).to(tl.int64)
+    if SPEC.indices:
+        origin = tl.minimum(tl.maximum(tl.load(source.indices + request), 0).to(tl.int64), tl.cast(source.last_index, tl.int64))
     temperature = parameter(source.temperature, request, tl.float32)
-    greedy = ~(temperature > 0)
-    temperature = tl.where(greedy, 1.0, temperature)
+    greedy = ~(temperature >= GREEDY_BELOW)
+    temperature = tl.where(greedy, 1.0, tl.minimum(temperature, 1e30))
     flat = index.to(tl.int64)
     return Row(
         source.base + origin * source.request_stride + step * source.step_stride,
@@ -72,7 +74,7 @@ def open_row(source: Logits, index: tl.tensor, steps: tl.tensor, SPEC: tl.conste
         step,
         greedy,
         temperature,
-        LOG2_E / tl.minimum(tl.maximum(temperature, 1e-30), 1e30),
+        LOG2_E / temperature,
     )
 
 
@@ -137,7 +139,8 @@ def read_groups(
 def weight(logit: tl.tensor, top: tl.tensor, row: Row, SPEC: tl.constexpr) -> tl.tensor:
     """Relative to that of `top`, which may be infinite."""
     if SPEC.probabilities:
-        result = tl.where(logit == top, 1.0, tl.maximum(logit, 0.0) * (1 / tl.maximum(top, 1e-37)))
+        lift = tl.where(top < 1e-30, 1e20, 1.0)  # so that the reciprocal stays finite
+        result = tl.where(logit == top, 1.0, tl.maximum(logit, 0.0) * lift * (1 / tl.maximum(top * lift, 1e-37)))
     else:
         result = tl.exp2(tl.where(logit == top, 0.0, logit - top) * row.gain)
     return result

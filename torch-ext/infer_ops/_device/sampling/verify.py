@@ -30,14 +30,17 @@ def _test(
     SPEC: tl.constexpr,
     DRAFT: tl.constexpr,
 ) -> tl.tensor:
-    """Whether each draft token passes, with probability min(1, p / q). Lanes past the drafts hold -1."""
+    """Whether each draft token passes, with probability min(1, p / q). Lanes past the drafts hold -1.
+
+    A draft with q = 0 cannot have been drawn and fails, except under FlashInfer's conventions.
+    """
     step = tl.minimum(tl.arange(0, token.shape[0]), steps - 2)
     real = (token >= 0) & (token < SPEC.vocab)
     row = rows.open_row(target, request * steps + step, steps, SPEC)
     p = _probability(row, token, real, SPEC)
     q = _probability(rows.open_row(draft, request * (steps - 1) + step, steps - 1, DRAFT), token, real, DRAFT)
     coin = noise.uniform(noise.open_noise(seed, offset, row, request * steps + step, row.step, SPEC), stream, step * 0)
-    return (p > 0) & (row.greedy | ((q > 0) & (coin * q < p)))
+    return (p > 0) & (row.greedy | (((q > 0) | SPEC.probabilities) & (coin * q < p)))
 
 
 @triton.jit
