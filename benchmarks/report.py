@@ -17,7 +17,6 @@ def best_peer(result: Result) -> tuple[str, float] | None:
 def table(results: list[Result]) -> str:
     names = list(dict.fromkeys(name for result in results for name in result.times))
     lines = [["Workload", *(f"{name} (µs)" for name in names), "Our rate", "Best peer / ours"]]
-    lines.append(["---", *["--:"] * (len(names) + 2)])
     for result in results:
         ours, best = result.times[OURS], best_peer(result)
         rate = (
@@ -28,7 +27,13 @@ def table(results: list[Result]) -> str:
     absent = dict.fromkeys(
         f"\n- {name} has no time: {why}" for result in results for name, why in result.absent.items()
     )
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "".join(absent) + "\n" * bool(absent)
+    return markdown(lines) + "".join(absent) + "\n" * bool(absent)
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A heading and its rows. All columns but the first are aligned right."""
+    rule = ["---", *["--:"] * (len(lines[0]) - 1)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in (lines[0], rule, *lines[1:]))
 
 
 def plot(title: str, results: list[Result], path: Path) -> None:
@@ -47,8 +52,6 @@ def plot(title: str, results: list[Result], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def write(folder: Path, suite: str, title: str, machine: str, results: list[Result]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    plot(title, results, folder / f"{suite}.png")
+def write(folder: Path, suite: str, title: str, machine: str, body: str) -> None:
     heading = f"# {title}\n\n`make bench ARGS={suite}` on {machine}. [Method and workloads](../benchmarks.md).\n\n"
-    (folder / f"{suite}.md").write_text(f"{heading}{table(results)}\n![Ratios]({suite}.png)\n", encoding="utf-8")
+    (folder / f"{suite}.md").write_text(heading + body, encoding="utf-8")

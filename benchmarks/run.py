@@ -4,17 +4,21 @@ import argparse
 import importlib.metadata
 import sys
 from pathlib import Path
+from typing import Any
 
 import kernels
 import torch
 
-from . import attention, report, sampling, timing
+from . import attention, offload, report, sampling, timing
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = {
     suite.__name__: suite
     for suite in (attention.prefill, attention.paged, attention.merge, sampling.sampling, sampling.sampling_variants)
 }
+# These time whole calls on the wall clock, and each returns its own page.
+PAGES = {page.__name__: page for page in (offload.offload, offload.offload_million, offload.offloaded_cache)}
+NAMES = [*SUITES, *PAGES]
 
 
 def describe_machine() -> str:
@@ -24,26 +28,34 @@ def describe_machine() -> str:
     return ", ".join(parts)
 
 
+def run_suite(ops: Any, name: str, title: str, folder: Path) -> str:
+    results = []
+    for workload in SUITES[name](ops):
+        print(f"{name}: {workload.name}", file=sys.stderr, flush=True)
+        results.append(timing.measure(workload))
+    report.plot(title, results, folder / f"{name}.png")
+    return f"{report.table(results)}\n![Ratios]({name}.png)\n"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(NAMES)} (default: all)")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="the output of `make build`")
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "benchmarks", help="where the results go")
     args = parser.parse_args()
-    if unknown := [name for name in args.suites if name not in SUITES]:
-        parser.error(f"unknown suite {unknown[0]}: choose from {', '.join(SUITES)}")
+    if unknown := [name for name in args.suites if name not in NAMES]:
+        parser.error(f"unknown suite {unknown[0]}: choose from {', '.join(NAMES)}")
     if not torch.cuda.is_available():
         sys.exit("the benchmarks need a GPU, and torch sees none")
 
     ops = kernels.get_local_kernel(args.build)
-    for name in args.suites or SUITES:
+    args.out.mkdir(parents=True, exist_ok=True)
+    for name in args.suites or NAMES:
         torch.manual_seed(0)
-        results = []
-        for workload in SUITES[name](ops):
-            print(f"{name}: {workload.name}", file=sys.stderr, flush=True)
-            results.append(timing.measure(workload))
-        print(report.table(results), flush=True)
-        report.write(args.out, name, SUITES[name].__doc__ or name, describe_machine(), results)
+        title = (SUITES[name] if name in SUITES else PAGES[name]).__doc__ or name
+        body = run_suite(ops, name, title, args.out) if name in SUITES else PAGES[name](ops)
+        print(body, flush=True)
+        report.write(args.out, name, title, describe_machine(), body)
 
 
 if __name__ == "__main__":

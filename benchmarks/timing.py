@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,7 +49,7 @@ def measure(workload: Workload) -> Result:
             if name == OURS:
                 raise
             result.absent[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
-    result.times = {name: time / calls for name, time in race(graphs, workload.cold).items()}
+    result.times = {name: total / calls for name, total in race(graphs, workload.cold).items()}
     return result
 
 
@@ -79,3 +80,24 @@ def race(graphs: dict[str, torch.cuda.CUDAGraph], cold: bool) -> dict[str, float
             end.synchronize()
             samples[name].append(1000 * start.elapsed_time(end))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def wall(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+    """Median milliseconds from each call's start on an idle card to the end of its work, in shuffled rounds."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(calls), len(calls)):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            calls[name]()
+            torch.cuda.synchronize()
+            samples[name].append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(call: Call) -> tuple[Any, int]:
+    """The call's result, and the most GPU memory that it had allocated at once."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return call(), torch.cuda.max_memory_allocated() - before

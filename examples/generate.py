@@ -1,6 +1,7 @@
 """A language model answers a question about a long text, with its attention and sampling run by infer-ops."""
 
 import argparse
+import inspect
 import os
 import random
 import resource
@@ -10,13 +11,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import tomlkit
 import torch
-from kernels import get_kernel
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaModel, TextStreamer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-ROOT = Path(__file__).resolve().parent.parent
+from package import load_package
+
+CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,10 +30,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--top-p", type=float, help="keep the best tokens that hold this share of the probability")
     parser.add_argument("--min-p", type=float, help="keep tokens with this share of the best one's probability")
     parser.add_argument("--seed", type=int, help="repeat a sampled answer")
+    parser.add_argument(
+        "--offload", type=float, nargs="?", const=0, metavar="MIB", help="keep KV in host memory, but for this many MiB"
+    )
     parser.add_argument("--kernel", help="a published copy of the package to trust and run (default: the local build)")
     args = parser.parse_args()
     if args.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
+    if args.offload is not None and not 0 <= args.offload < 2**40:
+        parser.error(f"--offload must be a size in MiB, got {args.offload}")
     try:
         args.prompt = harbour_log() if args.prompt_file is None else args.prompt_file.read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
@@ -59,18 +65,6 @@ def harbour_log(days: int = 64) -> str:
     )
 
 
-def load_package(repo: str | None) -> ModuleType:
-    """Only a repo that the user names is ever downloaded."""
-    if repo is None:
-        repo = str(tomlkit.parse((ROOT / "build.toml").read_text()).unwrap()["general"]["hub"]["repo-id"])
-        overrides = [entry for entry in os.environ.get("LOCAL_KERNELS", "").split(":") if entry]
-        if not any(entry.startswith(f"{repo}=") for entry in overrides):
-            if not (ROOT / "build").is_dir():
-                sys.exit("There is no local build: run `make build` first.")
-            os.environ["LOCAL_KERNELS"] = ":".join([*overrides, f"{repo}={ROOT / 'build'}"])
-    return get_kernel(repo, version=1, trust_remote_code=True)
-
-
 def make_sampler(ops: ModuleType, args: argparse.Namespace) -> Any:
     names = "temperature", "top_k", "top_p", "min_p", "seed"
     given = {name: value for name in names if (value := getattr(args, name)) is not None}
@@ -91,6 +85,13 @@ def load_model(name: str, attention: str, device: torch.device) -> tuple[Any, An
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load --model {name}: {error}")
     return model.to(device), tokenizer
+
+
+def cache_options(ops: ModuleType, model: Any, args: argparse.Namespace) -> dict[str, Any]:
+    """What `generate` needs for a new cache of the kind that the flags ask for."""
+    if args.offload is None:
+        return {}
+    return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * 2**20)), "prefill_chunk_size": 8192}
 
 
 def encode(tokenizer: Any, prompt: str) -> torch.Tensor:
@@ -149,17 +150,25 @@ def main() -> None:
     print(f"Back end:    {back_end(device)}")
     print(f"Prompt:      {tokens:,} tokens, ending in: {args.prompt.strip().splitlines()[-1][-100:]}", flush=True)
 
-    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "logits_processor": [sampler]}
+    options: dict[str, Any] = {
+        "attention_mask": torch.ones_like(ids),
+        "do_sample": False,
+        "logits_processor": [sampler],
+    }
     if device.type == "cuda":
         print("Compiling the kernels", file=sys.stderr)
-        model.generate(ids, max_new_tokens=min(4, args.max_new_tokens), **options)
+        model.generate(ids, max_new_tokens=min(4, args.max_new_tokens), **options, **cache_options(ops, model, args))
     progress = Progress(model, tokenizer)
+    options |= cache_options(ops, model, args)
     model.generate(ids, max_new_tokens=args.max_new_tokens, streamer=progress, **options)
 
     start, first, *later = progress.times
     print(f"Prefill:     {tokens / (first - start):,.0f} tokens/s")
     if later:
         print(f"Decode:      {len(later) / (later[-1] - first):,.1f} tokens/s")
+    if args.offload is not None:
+        sizes = options[CACHE].device_bytes / 2**20, options[CACHE].host_bytes / 2**20
+        print("KV cache:    {:,.0f} MiB with the model, {:,.0f} MiB of pages in host memory".format(*sizes))
     print(f"Peak memory: {peak_memory(device)}")
 
 

@@ -46,6 +46,13 @@ def dense(ops, tokens, dtype=BF16, packed=False):
     ops.attention(q, k, k, causal=True, num_splits=1, **(options if packed else {}))
 
 
+def offloaded(ops):
+    """The kernels that take a carry, writing to it and to the output."""
+    q, k = empty(256, 8, 128), empty(256, 2, 128)
+    for options in {}, {"window": 200}:
+        ops.offloaded_attention(q, k, k, causal=True, sinks=empty(8), kv_chunk_size=128, **options)
+
+
 def quick(ops):
     """One kernel of each family."""
     paged(ops, 1, kv_dtype=E4M3)
@@ -85,6 +92,7 @@ def sampling(ops):
 
 def features(ops):
     quick(ops)
+    offloaded(ops)
     for queries, dims in (1, (128, 128)), (64, (128, 128)), (64, (256, 256)):
         biases = {"softcap": 30.0, "sinks": empty(8), "alibi_slopes": empty(8), "k_scale": empty(2), "window": 9}
         paged(ops, queries, dims, kv_dtype=torch.float8_e5m2, tree_mask=index(2, queries).long(), **biases)

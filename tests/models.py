@@ -1,10 +1,13 @@
 """Tiny random transformers models, and the one real model that the tests use."""
 
+import inspect
+
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
 
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY, WINDOW = 64, 4
 

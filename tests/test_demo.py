@@ -20,6 +20,8 @@ PROMPT = "w5 w9 w2 w40\nw7 w11"
 
 @pytest.fixture
 def demo(repo_id, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", [str(SCRIPT), "--kernel", repo_id, *map(str, arguments)])
         runpy.run_path(str(SCRIPT), run_name="__main__")
@@ -69,6 +71,12 @@ def test_sampling_flags(demo, files):
         answer("--top-p", 9)
 
 
+def test_offloading_keeps_the_answer(demo, files):
+    plain, offloaded = (demo(*files, "--max-new-tokens", 4, *flags).out for flags in ([], ["--offload"]))
+    assert re.search(r"^Answer:.*", plain, re.MULTILINE)[0] in offloaded
+    assert "0 MiB with the model, 16 MiB of pages in host memory" in offloaded
+
+
 def test_a_prompt_that_is_too_long(demo, files):
     with pytest.raises(SystemExit, match="exceed the model's 32 positions"):
         demo(*files, "--max-new-tokens", 27)
@@ -81,9 +89,9 @@ def test_a_missing_prompt_file(demo, tmp_path, capsys):
 
 
 def test_the_default_package_is_the_local_build(tmp_path, monkeypatch):
-    script = tmp_path / "examples" / SCRIPT.name
+    script = tmp_path / "examples" / "package.py"
     script.parent.mkdir()
-    script.write_bytes(SCRIPT.read_bytes())
+    script.write_bytes(SCRIPT.with_name(script.name).read_bytes())
     (tmp_path / "build.toml").write_text('[general.hub]\nrepo-id = "some/name"')
     monkeypatch.setenv("LOCAL_KERNELS", "")
     monkeypatch.setattr("kernels.get_kernel", lambda repo, **_: os.environ["LOCAL_KERNELS"])

@@ -9,7 +9,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/sampling.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/sampling.md", "docs/offload.md"])
 def test_examples_run(ops, repo_id, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples

@@ -42,6 +42,12 @@ def test_ragged_batch(ops, layout, causal):
     batch.check(getattr(batch, layout)(ops, causal=causal, scale=0.5, num_splits=1), causal, scale=0.5)
 
 
+def test_sinks_and_an_fp32_output(ops):
+    batch = Batch(GPU, [(300, 200), (129, 0), (64, 191)], (4, 2), (128, 128), torch.bfloat16)
+    sinks = 4 + batch.randn(4)
+    batch.check(batch.packed(ops, causal=True, sinks=sinks, out_dtype=torch.float32), True, sinks=sinks)
+
+
 def test_one_sequence_whose_length_is_on_the_device(ops):
     batch = Batch(GPU, [(1500, 1700)], (32, 8), (128, 128))
     batch.check(batch.padded(ops, causal=True), True)

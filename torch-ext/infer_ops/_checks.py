@@ -62,6 +62,11 @@ def running_sum(name: str, value: Any, device: torch.device, batch: int | None =
     return result
 
 
+def output_dtype(value: Any) -> None:
+    if value is not None and value not in FLOATS:
+        raise TypeError(f"out_dtype must be {_one_of(FLOATS)}, got {value}")
+
+
 def writable(name: str, value: Tensor) -> None:
     for size, stride in zip(value.shape, value.stride(), strict=True):
         if size > 1 and stride == 0 and value.numel() > 0:

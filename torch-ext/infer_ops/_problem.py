@@ -68,7 +68,12 @@ class Problem:
     alibi_signed: bool = False  # adds slope * (j - p) instead; with a cap, slope * (j - i) before the cap
     xai_length: int = 0  # past this position, logits are multiplied by log(p) / log(xai_length)
 
+    # The result over other keys, which this call's is merged with. `out` may be `carry`; `lse` may not be `carry_lse`.
+    carry: Tensor | None = None  # fp32 [B, T, H, Dv]; not read where carry_lse is -inf
+    carry_lse: Tensor | None = None  # [B, T, H], contiguous
+
     num_splits: int = 0  # 0: the back end chooses
+    scratch_bytes: int = 2**26  # the most that it may then spend on them
 
     @property
     def capacity(self) -> int:

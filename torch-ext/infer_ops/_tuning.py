@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ._device.specs import Tiles
 
 MAX_SPLITS = 256
-SPLIT_SCRATCH_BYTES = 2**26
 MIN_SPLIT_KEYS = 128
 MERGE_COST_KEYS = 256  # a merge takes about as long as a program needs for this many keys
 
@@ -79,10 +78,10 @@ def fresh_keys(tiles: Tiles) -> int:
     return min(tiles.keys, 32) if tiles.rows <= 32 else tiles.keys
 
 
-def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, split_bytes: int) -> int:
-    """As many splits as run at once, if each has enough keys and their scratch memory stays bounded."""
+def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, most: int) -> int:
+    """As many splits as run at once, if each has enough keys, and no more than `most`."""
     per_core = max(1, min(card.shared_bytes // tiles.shared_bytes, 3 if tiles.rows == 16 else 8 // tiles.warps))
-    limits = card.cores * per_core // programs, keys // MIN_SPLIT_KEYS, SPLIT_SCRATCH_BYTES // split_bytes, MAX_SPLITS
+    limits = card.cores * per_core // programs, keys // MIN_SPLIT_KEYS, most, MAX_SPLITS
     splits = max(1, min(limits))
     return splits if keys - keys // splits >= MERGE_COST_KEYS else 1
 

@@ -129,8 +129,7 @@ def paged_attention(
 def _set_visibility(
     problem: Problem, q: Tensor, causal: bool, window: int | None, mask: Tensor | None, tree_mask: Tensor | None
 ) -> None:
-    reach = None if window is None else check.integer("window", window, minimum=1) - 1
-    _core.set_reach(problem, reach, 0 if causal else reach)
+    _core.set_window(problem, causal, window)
     _core.set_mask(problem, mask)
     if tree_mask is not None and not causal:
         raise ValueError("tree_mask needs causal=True")
@@ -143,6 +142,4 @@ def _finish(
     if num_splits is not None:
         problem.num_splits = check.integer("num_splits", num_splits, minimum=1, maximum=MAX_SPLITS)
     _core.attend(problem, return_lse)
-    if out is None:
-        out = problem.out if q.dim() == 4 else problem.out.flatten(0, 1)
-    return out if problem.lse is None else (out, problem.lse.view(q.shape[:-1]))
+    return _core.result(problem, q, out)

@@ -22,8 +22,7 @@ def merge_attention(
     Returns:
         `(out, lse)`, with `lse` in fp32.
     """
-    if out_dtype is not None and out_dtype not in check.FLOATS:
-        raise TypeError(f"out_dtype must be torch.float16, torch.bfloat16 or torch.float32, got {out_dtype}")
+    check.output_dtype(out_dtype)
     if isinstance(outs, Tensor):
         states.check_state("outs", outs, "lses", lses)
         if outs.dim() < 3:

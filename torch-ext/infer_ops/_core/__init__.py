@@ -1,14 +1,26 @@
 """The attention core as the public functions see it: build a `Problem` from a layout, set its options, `attend`."""
 
-from .layouts import dense, extend, paged
-from .options import set_biases, set_extend_options, set_flat_mask, set_kv_scales, set_mask, set_reach, set_tree_mask
-from .run import attend
+from .layouts import check_length, dense, detached, extend, paged, result
+from .options import (
+    set_biases,
+    set_extend_options,
+    set_flat_mask,
+    set_kv_scales,
+    set_mask,
+    set_reach,
+    set_tree_mask,
+    set_window,
+)
+from .run import attend, shares_memory
 
 __all__ = [
     "attend",
+    "check_length",
     "dense",
+    "detached",
     "extend",
     "paged",
+    "result",
     "set_biases",
     "set_extend_options",
     "set_flat_mask",
@@ -16,4 +28,6 @@ __all__ = [
     "set_mask",
     "set_reach",
     "set_tree_mask",
+    "set_window",
+    "shares_memory",
 ]

@@ -108,6 +108,41 @@ def extend(
     return _within_limits(problem)
 
 
+def detached(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_device: torch.device,
+    *,
+    scale: float | None = None,
+    kv_starts: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Problem:
+    """A batched call whose keys come later, in `parts`. Its own `k` and `v` have their shapes, but no tokens."""
+    check.tensor("q", q, check.FLOATS, dims=(3, 4))
+    for name, tensor in ("k", k), ("v", v):
+        check.tensor(name, tensor, check.FLOATS + check.FP8, dims=(q.dim(),))
+        if tensor.device != kv_device:
+            raise ValueError(f"{name} must be on {kv_device}, got {tensor.device}")
+    _check_heads(q, k, v, ("q", "k", "v", "out"), kv_device)
+    check.shape("k", k, (*q.shape[:-3], *k.shape[-3:]), "one row for each of q's sequences")
+    k, v = (q.new_empty((*x.shape[:-3], 0, *x.shape[-2:]), dtype=x.dtype) for x in (k, v))
+    return dense(q, k, v, scale=scale, kv_starts=kv_starts, out=out, out_dtype=out_dtype)
+
+
+def check_length(problem: Problem, keys: int) -> None:
+    if keys + problem.q.shape[1] >= UNBOUNDED:
+        raise ValueError(f"a sequence can address fewer than {UNBOUNDED} tokens, got {keys + problem.q.shape[1]}")
+
+
+def result(problem: Problem, q: Tensor, out: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+    """What a public function returns, in the layout of its `q`."""
+    if out is None:
+        out = problem.out if q.dim() == 4 else problem.out.flatten(0, 1)
+    return out if problem.lse is None else (out, problem.lse.view(q.shape[:-1]))
+
+
 def _start(
     q: Tensor,
     k: Tensor,
@@ -131,11 +166,11 @@ def _start(
     return Problem(_rows(q), out, _rows(k), _rows(v), batch, scale, own_out, cu_seqlens_q=cu_seqlens_q)
 
 
-def _check_heads(q: Tensor, k: Tensor, v: Tensor, names: Names) -> None:
+def _check_heads(q: Tensor, k: Tensor, v: Tensor, names: Names, kv_device: torch.device | None = None) -> None:
     q_name, k_name, v_name, _ = names
     check.tensor(q_name, q, check.FLOATS, dims=(3, 4))
-    check.tensor(k_name, k, (q.dtype, *check.FP8), q.device, (3, 4))
-    check.tensor(v_name, v, (k.dtype,), q.device, (k.dim(),))
+    check.tensor(k_name, k, (q.dtype, *check.FP8), kv_device or q.device, (3, 4))
+    check.tensor(v_name, v, (k.dtype,), k.device, (k.dim(),))
     (heads, dim), (kv_heads, k_dim) = q.shape[-2:], k.shape[-2:]
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"{k_name} and {v_name} may differ only in head dim, got {list(k.shape)} and {list(v.shape)}")
@@ -172,6 +207,5 @@ def _within_limits(problem: Problem) -> Problem:
     batch, tokens, heads, _ = problem.q.shape
     if batch * tokens * heads >= UNBOUNDED:
         raise ValueError(f"a call takes fewer than {UNBOUNDED} queries times heads, got {batch * tokens * heads}")
-    if problem.capacity + tokens >= UNBOUNDED:
-        raise ValueError(f"a sequence can address fewer than {UNBOUNDED} tokens, got {problem.capacity + tokens}")
+    check_length(problem, problem.capacity)
     return problem

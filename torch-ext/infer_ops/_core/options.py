@@ -17,6 +17,11 @@ def set_reach(problem: Problem, left: int | None, right: int | None) -> None:
     problem.right = UNBOUNDED if right is None else min(right, UNBOUNDED)
 
 
+def set_window(problem: Problem, causal: bool, window: Any) -> None:
+    reach = None if window is None else check.integer("window", window, minimum=1) - 1
+    set_reach(problem, reach, 0 if causal else reach)
+
+
 def set_kv_scales(problem: Problem, k_scale: Any, v_scale: Any) -> None:
     device, kv_heads = problem.q.device, problem.k.shape[2]
     problem.k_factor, problem.k_scale = check.head_scale("k_scale", k_scale, device, kv_heads)
@@ -44,8 +49,8 @@ def set_biases(
         problem.alibi_slopes = slopes.contiguous()
 
 
-def set_mask(problem: Problem, mask: Tensor | None, name: str = "mask") -> None:
-    """A bool or additive mask that broadcasts to `[sequences, heads, queries, keys]`."""
+def set_mask(problem: Problem, mask: Tensor | None, name: str = "mask", keys: int | None = None) -> None:
+    """A bool or additive mask that broadcasts to `[sequences, heads, queries, keys]`. `keys` serves `detached`."""
     if mask is None:
         return
     check.tensor(name, mask, (torch.bool, *check.FLOATS), problem.q.device, (2, 4))
@@ -56,7 +61,7 @@ def set_mask(problem: Problem, mask: Tensor | None, name: str = "mask") -> None:
         problem.batch,
         problem.q.shape[2],
         problem.q.shape[1] if problem.cu_seqlens_q is None else None,
-        None if ragged_keys else problem.capacity,
+        None if ragged_keys else keys or problem.capacity,
     )
     for axis, size, need in zip(("sequences", "heads", "queries", "keys"), full.shape, needed, strict=True):
         if need is not None and size != 1 and size != need:

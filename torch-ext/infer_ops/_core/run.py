@@ -3,6 +3,7 @@
 import dataclasses
 
 import torch
+from torch import Tensor
 
 from .. import _debug, _dispatch
 from .._eager import attention as eager
@@ -41,10 +42,11 @@ def _run(problem: Problem) -> None:
 def _needs_a_copy(problem: Problem) -> bool:
     """Kernels write dense rows, and no result may replace an input that is still to be read."""
     inputs = problem.q, problem.k, problem.v, problem.fresh_k, problem.fresh_v
-    storage = problem.out.untyped_storage().data_ptr()
-    return problem.out.stride(3) != 1 or any(
-        x is not None and x.untyped_storage().data_ptr() == storage for x in inputs
-    )
+    return problem.out.stride(3) != 1 or any(shares_memory(problem.out, x) for x in inputs)
+
+
+def shares_memory(a: Tensor, b: Tensor | None) -> bool:
+    return b is not None and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 _attend = torch.library.custom_op(

@@ -71,6 +71,8 @@ class Features:
     flat_mask: bool
     mask_bits: bool
     clear_padding: bool
+    carry: bool
+    prefetch: bool
     dependent_launch: bool  # the merge kernel may start before this one ends
 
 
@@ -81,6 +83,8 @@ class HopperSpec:
     heads: int
     group: int
     v_dim: int
+    carry: bool
+    wide: bool  # the output is fp32, and is written without TMA
     rows: int = 128  # tokens in a tile: 64 for each of two warpgroups
     keys: int = 128
     stages: int = 2

@@ -43,14 +43,25 @@ def _attend_rows(problem: Problem, sequence: Sequence, rows: Rows) -> None:
         acc = acc * decay + (update * _scale(problem.v_factor, problem.v_scale, heads) if cached else update)
         peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
 
-    if problem.sinks is not None and sequence.id is not None:
-        sinks = problem.sinks.float()[:, None, None]
-        new_peak = torch.maximum(peak, sinks)
-        decay = (peak - new_peak).exp()
-        peak, total, acc = new_peak, total * decay + (sinks - new_peak).exp(), acc * decay
+    for level, result in _other_results(problem, sequence, rows):
+        new_peak = torch.maximum(peak, level)
+        decay, weight = (peak - new_peak).exp(), (level - new_peak).exp()
+        peak, total, acc = (
+            new_peak,
+            total * decay + weight,
+            acc * decay + torch.where(weight == 0, 0.0, result * weight),
+        )
     problem.out[rows.place] = (acc / total.clamp_min(1)).transpose(0, 1)
     if problem.lse is not None:
         problem.lse[rows.place] = (peak + total.log())[..., 0].T
+
+
+def _other_results(problem: Problem, sequence: Sequence, rows: Rows) -> Iterator[tuple[Tensor, Tensor | float]]:
+    """The LSE and the output of each finished result that joins the softmax."""
+    if problem.sinks is not None and sequence.id is not None:
+        yield problem.sinks.float()[:, None, None], 0.0
+    if problem.carry is not None and problem.carry_lse is not None:
+        yield problem.carry_lse[rows.place].T[..., None], problem.carry[rows.place].transpose(0, 1)
 
 
 def _blocks(problem: Problem, sequence: Sequence, rows: Rows) -> Iterator[tuple[int, int, bool]]:

@@ -13,6 +13,8 @@ from .._tuning import Card, ceil_div
 from . import hopper, merge, runtime
 from .runtime import stride, view
 
+X: Any = {"pf": True, "dep": 2}
+
 
 def attend(problem: Problem) -> None:
     card = runtime.card(problem.q.device)
@@ -77,9 +79,11 @@ def _attend_portable(problem: Problem, card: Card) -> None:
     features = _features(p, upcast, card)
     runtime.launch(
         kernel, slots * splits * per_tile, p.q.device,
-        view(p.q), view(p.out), view(k), view(v), *(x if x is None else view(x) for x in (p.fresh_k, p.fresh_v)),
+        view(p.q), view(p.out), view(k), view(v),
+        *(x if x is None else view(x) for x in (p.fresh_k, p.fresh_v, p.carry)), p.carry_lse,
         p.lse, split_out, split_lse, splits, p.batch, tokens, p.capacity,
-        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0), pages,
+        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
+        0 if p.page_table is None else p.page_table.shape[1] - 1, pages,
         p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
         p.sinks, p.alibi_slopes, stride(p.alibi_slopes, 0), p.boundaries, p.tree_mask, *_mask_arguments(p),
         None if p.skip_cached else cached, fresh, has_fresh, tiles, features,
@@ -88,13 +92,14 @@ def _attend_portable(problem: Problem, card: Card) -> None:
     if splits > 1:
         span = None if p.clear_padding else p.cu_seqlens_q
         states = split_out.permute(2, 0, 1, 3), split_lse.permute(2, 0, 1)
-        merge.merge_stack(p.out, p.lse, *states, False, span, features.dependent_launch)
+        merge.merge_stack(p.out, p.lse, *states, False, span, features.dependent_launch * X["dep"])
 
 
 def _splits(problem: Problem, card: Card, tiles: Tiles, programs: int) -> int:
     keys = problem.capacity if problem.cu_seqlens_k is None else problem.capacity // problem.batch
     keys = min(keys, problem.left + problem.right + tiles.rows)
-    return _tuning.key_splits(card, tiles, programs, keys, 4 * problem.out.numel())
+    split_bytes = 4 * (problem.out.numel() + problem.out.shape[:3].numel())
+    return _tuning.key_splits(card, tiles, programs, keys, problem.scratch_bytes // split_bytes)
 
 
 def _features(problem: Problem, upcast: bool, card: Card) -> Features:
@@ -115,6 +120,8 @@ def _features(problem: Problem, upcast: bool, card: Card) -> Features:
         flat_mask=problem.mask is not None and problem.mask.dim() == 1,
         mask_bits=problem.mask_bits,
         clear_padding=problem.clear_padding,
+        carry=problem.carry is not None,
+        prefetch=X["pf"] and card.arch > 0 and problem.capacity > 0,
         dependent_launch=card.arch >= 90,
     )
 

@@ -23,7 +23,7 @@ def serves(problem: Problem, card: Card) -> bool:
     outer, tokens, heads, dim = p.q.shape
     if card.arch != 90 or outer * tokens < MIN_QUERIES * p.batch or p.num_splits > 1:
         return False
-    options = p.page_table, p.fresh_k, p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.sinks, p.alibi_slopes
+    options = p.page_table, p.fresh_k, p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.alibi_slopes
     plain = all(option is None for option in options) and not p.softcap and not p.xai_length
     # A few tiles on many keys are better split up, which only the portable kernel does.
     fills_card = p.num_splits == 1 or p.capacity <= 2048 or 2 * outer * ceil_div(tokens, 128) * heads >= card.cores
@@ -31,7 +31,8 @@ def serves(problem: Problem, card: Card) -> bool:
         plain
         and fills_card
         and dim == p.v.shape[3] == HEAD_DIM
-        and p.q.dtype == p.k.dtype == p.out.dtype != torch.float32
+        and p.q.dtype == p.k.dtype != torch.float32
+        and p.out.dtype in (p.q.dtype, torch.float32)
         and p.left >= p.capacity > 0
         and p.scale > 1e-30
         and p.k_factor == p.v_factor == 1
@@ -45,7 +46,7 @@ def attend(problem: Problem, card: Card) -> None:
 
     p = problem
     outer, tokens, heads, _ = p.q.shape
-    spec = HopperSpec(heads, heads // p.k.shape[2], HEAD_DIM)
+    spec = HopperSpec(heads, heads // p.k.shape[2], HEAD_DIM, p.carry is not None, p.out.dtype == torch.float32)
     slots = ceil_div(tokens, spec.rows) if p.cu_seqlens_q is None else tokens // spec.rows + p.batch + 2
     lanes = outer * heads
     head_bytes = 2 * p.capacity * HEAD_DIM * p.k.element_size() * (p.batch if p.k.shape[0] > outer else 1)
@@ -53,12 +54,13 @@ def attend(problem: Problem, card: Card) -> None:
     # The zigzag balances only lengths that the host knows. Ragged batches are left to the card's own scheduler.
     ragged = p.batch > 1 and any(x is not None for x in (p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens))
     programs = lanes * slots if ragged else min(lanes * slots, card.cores)
-    blocks = (p.q, spec.rows // 2), (p.k, spec.keys), (p.v, spec.keys), (p.out, spec.rows // 2)
+    blocks = (p.q, spec.rows // 2), (p.k, spec.keys), (p.v, spec.keys), (p.q if spec.wide else p.out, spec.rows // 2)
     descriptors, outer_tokens = zip(*(_describe(*block) for block in blocks), strict=True)
     runtime.launch(
         kernel, programs, p.q.device, *descriptors, *outer_tokens,
-        p.lse, p.scale * math.log2(math.e), lanes, section_lanes, slots, p.batch, tokens, p.capacity, p.right,
-        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec, num_warps=4, maxnreg=168,
+        runtime.view(p.out) if spec.wide else None, p.lse, p.carry if p.carry is None else runtime.view(p.carry),
+        p.carry_lse, p.sinks, p.scale * math.log2(math.e), lanes, section_lanes, slots, p.batch, tokens, p.capacity,
+        p.right, p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec, num_warps=4, maxnreg=168,
     )  # fmt: skip
 
 

@@ -1,6 +1,24 @@
 """Adapters for transformers, which is imported on first use."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ._attention import register
 from ._sampling import SamplingProcessor
 
-__all__ = ["SamplingProcessor", "register"]
+if TYPE_CHECKING:
+    from ._offloaded import OffloadedCache
+
+__all__ = ["OffloadedCache", "SamplingProcessor", "register"]
+
+_SUBCLASSES = {"OffloadedCache": "._offloaded"}  # of transformers' classes
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SUBCLASSES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_SUBCLASSES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

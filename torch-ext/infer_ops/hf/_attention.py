@@ -8,8 +8,7 @@ from torch import Tensor
 from .. import _checks as check
 from ..attention import attention
 from ._masks import Visibility, describe_mask
-
-NAME = "infer_ops"
+from ._stored import NAME, Stored
 
 # Keywords by which some models change what attention computes. All others are a model's own, passing through.
 UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
@@ -27,8 +26,8 @@ def register() -> str:
 def attend(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | Stored,
+    value: Tensor | Stored,
     attention_mask: Visibility | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -54,7 +53,11 @@ def attend(
     # Under autocast, rotary embedding leaves the queries and keys in fp32, and the values are not.
     autocast = not query.is_meta and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else query.dtype
-    q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
+    q = query.transpose(1, 2).to(dtype)
+    if isinstance(key, Stored):
+        seen = seen if cu_seq_lens_q is None else seen._replace(cu_seqlens=cu_seq_lens_q)
+        return key.attend(q, seen, scale=scaling, softcap=softcap or None, sinks=s_aux), None
+    k, v = (x.transpose(1, 2).to(dtype) for x in (key, value))
 
     if seen.cu_seqlens is not None and cu_seq_lens_q is None:
         cu_seq_lens_q = cu_seq_lens_k = seen.cu_seqlens

@@ -13,12 +13,12 @@ from .sweep import Queries, sweep
 
 # What changes from call to call stays outside the records: Triton would compile a variant for its value there.
 _INTEGERS = (
-    "batch tokens capacity pages table_stride left right splits xai_length slopes_stride "
+    "batch tokens capacity pages table_stride table_last left right splits xai_length slopes_stride "
     "mask_sequence_stride mask_head_stride mask_query_stride mask_key_stride mask_height mask_width"
 ).split()
 _POINTERS = (
     "lse cu_seqlens_q cu_seqlens_k kv_starts kv_lens page_table k_scale v_scale sinks slopes boundaries tree_mask "
-    "mask mask_starts mask_offsets"
+    "mask mask_starts mask_offsets carry_lse"
 ).split()
 
 
@@ -51,6 +51,8 @@ def attend(
     v: View,
     fresh_k: View | None,
     fresh_v: View | None,
+    carry: View | None,
+    carry_lse: tl.tensor | None,
     lse: tl.tensor | None,
     split_out: tl.tensor,  # fp32 [B * T * H, splits, Dv]; with split_lse, it replaces out and lse if splits > 1
     split_lse: tl.tensor,
@@ -64,6 +66,7 @@ def attend(
     kv_lens: tl.tensor | None,
     page_table: tl.tensor | None,
     table_stride: tl.tensor,
+    table_last: tl.tensor,
     pages: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
@@ -113,6 +116,10 @@ def attend(
         return
     sequence = tl.where(is_real, sequence, 0)
     q_outer = sequence if cu_seqlens_q is None else sequence * 0
+    if FEATURES.prefetch and page_table is not None and cu_seqlens_k is None:
+        # Between them, a sequence's programs fetch the start of its table while they wait for its length.
+        entry = ((split * KV_HEADS + kv_head) * 32 + tl.arange(0, 32)) * 32
+        keys.prefetch(page_table + sequence.to(tl.int64) * table_stride + tl.minimum(entry, table_last))
     kv_start, cached = sequences.find_keys(sequence, cu_seqlens_k, kv_starts, kv_lens, capacity)
     prefix = cached if HAS_FRESH else cached - q_count
 
@@ -182,12 +189,18 @@ def attend(
         )  # fmt: skip
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
-        state = softmax.add_sink(state, tl.where(is_real & (split == 0), sink, float("-inf")))
-    normaliser, row_lse = softmax.finish(state.peak, state.total)
-
+        state = softmax.add_result(state, tl.where(is_real & (split == 0), sink, float("-inf")), 0.0)
     column = v_first + tl.arange(0, TILES.v_block)[None, :]
-    result, inside = state.acc * normaliser[:, None], valid[:, None] & (column < FEATURES.v_dim)
+    inside = valid[:, None] & (column < FEATURES.v_dim)
     flat_row = (q_outer * tokens + q_start + token).to(tl.int64) * FEATURES.heads + head
+    if FEATURES.carry:
+        level = tl.load(carry_lse + flat_row, valid & (split == 0), float("-inf")) * LOG2_E
+        carry_rows = keys.row_starts(carry, q_outer, q_start + token, head)[:, None] + column
+        carried = tl.load(carry_rows, inside & (level != float("-inf"))[:, None], 0.0)
+        state = softmax.add_result(state, level, carried)
+
+    normaliser, row_lse = softmax.finish(state.peak, state.total)
+    result = state.acc * normaliser[:, None]
     if splits > 1:
         tl.store(split_out + (flat_row * splits + split)[:, None] * FEATURES.v_dim + column, result, inside)
         tl.store(split_lse + flat_row * splits + split, row_lse, valid & (v_block == 0))

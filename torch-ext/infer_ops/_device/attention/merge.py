@@ -95,14 +95,16 @@ def merge_stack(
     if cu_seqlens is not None:
         valid &= (token >= tl.load(cu_seqlens)) & (token < tl.load(cu_seqlens + batch))
     target = row_starts(out, token // tokens, token % tokens, head)
-    if DEPENDENT:
-        tl.extra.cuda.gdc_wait()
 
     acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     peak, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-    for first in range(0, states, STATES):
+    # While the states are being written, an empty first turn brings this loop's code into the cache.
+    for first in range(-STATES if DEPENDENT == 2 else 0, states, STATES):
+        if DEPENDENT:
+            if first == 0:
+                tl.extra.cuda.gdc_wait()
         state = (first + tl.arange(0, STATES)).to(tl.int64)[None, :]
-        present = valid[:, None] & (state < states)
+        present = valid[:, None] & (state >= 0) & (state < states)
         starts = row_starts(outs, state, token[:, None], head[:, None])
         block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
         at = (token.to(tl.int64) * lses_token + head.to(tl.int64) * lses_head)[:, None] + state * lses_state

@@ -34,11 +34,12 @@ def update(state: State, logits: tl.tensor, v: tl.tensor) -> State:
 
 
 @triton.jit
-def add_sink(state: State, sink: tl.tensor) -> State:
+def add_result(state: State, level: tl.tensor, rows: tl.tensor) -> State:
+    """Adds a finished result, whose LSE is `level`. A sink is one whose rows are 0."""
     acc, peak, total = state
-    new_peak = tl.maximum(peak, sink)
-    decay = tl.exp2(peak - new_peak)
-    return State(acc * decay[:, None], new_peak, total * decay + tl.exp2(sink - new_peak))
+    new_peak = tl.maximum(peak, level)
+    decay, weight = tl.exp2(peak - new_peak), tl.exp2(level - new_peak)
+    return State(acc * decay[:, None] + rows * weight[:, None], new_peak, total * decay + weight)
 
 
 @triton.jit

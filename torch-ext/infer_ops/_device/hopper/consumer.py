@@ -3,9 +3,10 @@
 Blocks run from the diagonal backwards, so only the first one or two need a mask.
 """
 
-from ..attention.softmax import FLOOR, LN_2
+from ..attention.softmax import FLOOR, LN_2, LOG2_E
+from ..specs import View
 from . import schedule, transfers
-from .schedule import Work
+from .schedule import Item, Work
 from .transfers import Ring, Tiled
 from .versions import Buffer, gl, jit, mma, mma_wait, tma_store_wait
 
@@ -57,6 +58,12 @@ def _step(
 
 
 @jit
+def _addresses(view: View, item: Item, token: gl.tensor, V_DIM: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
+    head = view.base + item.q_outer.to(gl.int64) * view.outer + item.head.to(gl.int64) * view.head
+    return (head + token.to(gl.int64) * view.token)[:, None] + gl.arange(0, V_DIM, gl.SliceLayout(0, MMA))[None, :]
+
+
+@jit
 def consume(
     work: Work,
     q_ring: Ring,
@@ -64,7 +71,11 @@ def consume(
     v_ring: Ring,
     staging: Buffer,
     out: Tiled,
+    wide_out: View | None,
     lse: gl.tensor | None,
+    carry: View | None,
+    carry_lse: gl.tensor | None,
+    sinks: gl.tensor | None,
     scale: gl.tensor,
     HALF: gl.constexpr,
     SPEC: gl.constexpr,
@@ -77,6 +88,11 @@ def consume(
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
+            if SPEC.carry:
+                # Fetched now, since it decides which rows of the carry are read at the end.
+                own_token = item.q_first + row
+                own_row = (item.q_outer * work.tokens + own_token) * SPEC.heads + item.head
+                carried_level = gl.load(carry_lse + own_row, own_token < item.q_end, float("-inf"))
             q = transfers.acquire(q_ring, q_use)
             zeros = gl.zeros([ROWS, KEYS], gl.float32, MMA)
             qk = mma(q, transfers.acquire(k_ring, use).permute((1, 0)), zeros, use_acc=False, is_async=True)
@@ -100,16 +116,36 @@ def consume(
             acc, words, peak, total = state
             p = _unpack(words, q.dtype)
             pv = mma(p, transfers.acquire(v_ring, use - 1), acc, is_async=True)
+            token, top, decay = item.q_first + row, peak, 1.0
+            if SPEC.carry:
+                is_carried = (carried_level != float("-inf"))[:, None]
+                carried = gl.load(_addresses(carry, item, token, V_DIM, MMA), is_carried, 0.0)
+                top = gl.maximum(top, carried_level * LOG2_E)
+            if sinks is not None:
+                sink = gl.load(sinks + item.head).to(gl.float32) * LOG2_E
+                top = gl.maximum(top, sink)
+            if SPEC.carry or sinks is not None:
+                decay = gl.exp2(peak - top)
+                total *= decay
+            if SPEC.carry:
+                carried_weight = gl.exp2(carried_level * LOG2_E - top)
+                total += carried_weight
+            if sinks is not None:
+                total += gl.exp2(sink - top)
             divisor = gl.where(total == 0, 1.0, total)
-            normaliser = 1 / divisor
+            normaliser = decay / divisor
             if lse is not None:
-                token = item.q_first + row
                 at = (item.q_outer * work.tokens + token) * SPEC.heads + item.head
-                level = gl.where(total == 0, float("-inf"), (peak + gl.log2(divisor)) * LN_2)
+                level = gl.where(total == 0, float("-inf"), (top + gl.log2(divisor)) * LN_2)
                 gl.store(lse + at, level, token < item.q_end)
             acc, p = mma_wait(0, deps=[pv, p])
             transfers.release(v_ring, use - 1)
-            result = (acc * normaliser[:, None]).to(q.dtype)
-            first = item.q_first + HALF * ROWS
-            transfers.write(staging.index(HALF), result, out, item.q_outer, item.head, first, item.q_end)
+            result = acc * normaliser[:, None]
+            if SPEC.carry:
+                result += carried * (carried_weight / divisor)[:, None]
+            if SPEC.wide:
+                gl.store(_addresses(wide_out, item, token, V_DIM, MMA), result, (token < item.q_end)[:, None])
+            else:
+                first, narrow = item.q_first + HALF * ROWS, result.to(q.dtype)
+                transfers.write(staging.index(HALF), narrow, out, item.q_outer, item.head, first, item.q_end)
     tma_store_wait(0)

@@ -1,5 +1,6 @@
 """One warp feeds queries, keys and values through shared memory to two warpgroups, which do the arithmetic."""
 
+from ..specs import View
 from . import schedule, transfers
 from .consumer import ROWS, consume
 from .schedule import Work
@@ -29,7 +30,7 @@ def produce(
 
 @jit(
     do_not_specialize="q_outer k_outer v_outer out_outer lanes section_lanes slots batch tokens capacity right".split(),
-    do_not_specialize_on_alignment=["lse", "cu_seqlens_q", "cu_seqlens_k", "kv_starts", "kv_lens"],
+    do_not_specialize_on_alignment="lse carry_lse sinks cu_seqlens_q cu_seqlens_k kv_starts kv_lens".split(),
 )
 def attend(
     q: Descriptor,
@@ -40,7 +41,11 @@ def attend(
     k_outer: gl.tensor,
     v_outer: gl.tensor,
     out_outer: gl.tensor,
+    wide_out: View | None,  # replaces `out`
     lse: gl.tensor | None,
+    carry: View | None,
+    carry_lse: gl.tensor | None,
+    sinks: gl.tensor | None,
     scale: gl.tensor,  # positive, and times log2(e)
     lanes: gl.tensor,
     section_lanes: gl.tensor,
@@ -63,13 +68,16 @@ def attend(
     k_ring = transfers.make_ring(k, SPEC.stages, 2)
     v_ring = transfers.make_ring(v, SPEC.stages, 2)
     staging = transfers.allocate(out, 2)
+    result = Tiled(out, out_outer)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (consume, (work, q_ring, k_ring, v_ring, staging, Tiled(out, out_outer), lse, scale, 0, SPEC)),
-            (consume, (work, q_ring, k_ring, v_ring, staging, Tiled(out, out_outer), lse, scale, 1, SPEC)),
+            (consume, (work, q_ring, k_ring, v_ring, staging, result, wide_out, lse,
+                       carry, carry_lse, sinks, scale, 0, SPEC)),
+            (consume, (work, q_ring, k_ring, v_ring, staging, result, wide_out, lse,
+                       carry, carry_lse, sinks, scale, 1, SPEC)),
             (produce, (work, q_ring, k_ring, v_ring, Tiled(q, q_outer), Tiled(k, k_outer), Tiled(v, v_outer), SPEC)),
         ],
         [4, 1],
         [240, 24],
-    )
+    )  # fmt: skip

@@ -59,7 +59,9 @@ def open_row(source: Logits, index: tl.tensor, steps: tl.tensor, SPEC: tl.conste
     request, step = (index // steps).to(tl.int64), (index % steps).to(tl.int64)
     origin = request
     if SPEC.indices:
-        origin = tl.minimum(tl.maximum(tl.load(source.indices + request), 0).to(tl.int64), tl.cast(source.last_index, tl.int64))
+        origin = tl.minimum(
+            tl.maximum(tl.load(source.indices + request), 0).to(tl.int64), tl.cast(source.last_index, tl.int64)
+        )
     temperature = parameter(source.temperature, request, tl.float32)
     greedy = ~(temperature >= GREEDY_BELOW)
     temperature = tl.where(greedy, 1.0, tl.minimum(temperature, 1e30))

@@ -1,0 +1,150 @@
+"""Brings chunks of host KV to the device through a ring of buffers, on a stream of its own."""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._tuning import ceil_div
+from .plan import BUFFERS
+
+BOUNCE_BYTES, BOUNCE_BUFFERS = 2**23, 4  # powers of two, which torch's pinned allocator does not round up
+ALIGNMENT = 256
+
+Pair = tuple[Tensor, Tensor]
+Chunk = Sequence[Pair]
+"""Keys and values `[B, tokens, H, D]` on the host, in pieces that follow one another."""
+
+
+class Staged(NamedTuple):
+    source: list[tuple[int, torch.Size]]
+    slot: int
+    k: Tensor
+    v: Tensor
+
+
+@functools.cache
+def copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Stager:
+    """Two events order each buffer: `filled` comes before its reader, and `read` before its refill.
+
+    Stagers share no buffers, so an abandoned one cannot disturb the next. Without CUDA, copies are plain.
+    """
+
+    def __init__(self, device: torch.device, chunk_bytes: int) -> None:
+        self.device, self.stream = device, copy_stream(device) if device.type == "cuda" else None
+        size = ceil_div(chunk_bytes + ALIGNMENT, ALIGNMENT) * ALIGNMENT
+        self.buffers = torch.empty(BUFFERS, size, dtype=torch.uint8, device=device)
+        self.chunk_bytes, self.uses, self.bounces = chunk_bytes, 0, 0
+        self.ahead: collections.deque[Staged] = collections.deque()
+        self.bounce: list[tuple[Tensor, torch.cuda.Event]] = []
+        if self.stream is not None:
+            self.filled, self.read = ([torch.cuda.Event() for _ in range(BUFFERS)] for _ in range(2))
+            # Earlier work may still use the buffers' memory, or be writing the KV to the host.
+            self.stream.wait_stream(torch.cuda.current_stream(device))
+            self.started = self.stream.record_event()
+
+    @contextlib.contextmanager
+    def staged(self, chunk: Chunk) -> Iterator[Pair]:
+        """The chunk on the device, for work that is queued on the current stream inside the block."""
+        if self.ahead and self.ahead[0].source != _identify(chunk):
+            self.ahead.clear()
+        _, slot, k, v = self.ahead.popleft() if self.ahead else self._fill(chunk)
+        if self.stream is None:
+            yield k, v
+            return
+        compute = torch.cuda.current_stream(self.device)
+        compute.wait_event(self.filled[slot])
+        try:
+            yield k, v
+        finally:
+            self.read[slot].record(compute)
+
+    def prefetch(self, chunks: Iterable[Chunk]) -> None:
+        """Starts on the chunks that will be asked for next. Call `forget` if their memory is rewritten before that."""
+        self.forget()
+        self.ahead.extend(self._fill(chunk) for chunk in itertools.islice(chunks, BUFFERS))
+
+    def forget(self) -> None:
+        self.ahead.clear()
+
+    def finish(self) -> None:
+        """Waits for the copies. The host memory may then change, and the buffers may go back to the allocator."""
+        if self.stream is not None:
+            self.stream.record_event().synchronize()
+
+    def _fill(self, chunk: Chunk) -> Staged:
+        slot, self.uses = self.uses % BUFFERS, self.uses + 1
+        tokens = sum(k.shape[1] for k, _ in chunk)
+        by_token = _is_token_major(chunk[0][0])
+        k = _carve(self.buffers[slot], chunk[0][0], tokens, by_token)
+        v = _carve(self.buffers[slot, ceil_div(k.nbytes, ALIGNMENT) * ALIGNMENT :], chunk[0][1], tokens, by_token)
+        with self._filling(slot):
+            for target, sources in zip((k, v), zip(*chunk, strict=True), strict=True):
+                for place, source in zip(target.split([x.shape[1] for x in sources], 1), sources, strict=True):
+                    self._copy(*((place.transpose(0, 1), source.transpose(0, 1)) if by_token else (place, source)))
+        return Staged(_identify(chunk), slot, k, v)
+
+    @contextlib.contextmanager
+    def _filling(self, slot: int) -> Iterator[None]:
+        if self.stream is None:
+            yield
+            return
+        self.stream.wait_event(self.read[slot])
+        with torch.cuda.stream(self.stream):
+            yield
+        self.filled[slot].record(self.stream)
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        """The link runs at full rate, and without holding up the host, only from pinned and dense memory."""
+        if self.stream is None:
+            target.copy_(source)
+            return
+        pinned = source.is_pinned()
+        if target.is_contiguous() and pinned and source.is_contiguous():
+            target.copy_(source, non_blocking=True)
+        elif not target.is_contiguous() or source[0].nbytes > BOUNCE_BYTES or (pinned and _has_long_rows(source)):
+            for row in range(len(source)):
+                self._copy(target[row], source[row])
+        else:
+            if pinned:
+                self.started.synchronize()
+            step = BOUNCE_BYTES // source[0].nbytes
+            for place, piece in zip(target.split(step), source.split(step), strict=True):
+                self._bounce(place, piece)
+
+    def _bounce(self, target: Tensor, source: Tensor) -> None:
+        if len(self.bounce) < BOUNCE_BUFFERS:
+            memory = torch.empty(BOUNCE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self.bounce.append((memory, torch.cuda.Event()))
+        (memory, sent), self.bounces = self.bounce[self.bounces % BOUNCE_BUFFERS], self.bounces + 1
+        sent.synchronize()
+        target.copy_(memory[: source.nbytes].view(source.dtype).view(source.shape).copy_(source), non_blocking=True)
+        sent.record(self.stream)
+
+
+def _identify(chunk: Chunk) -> list[tuple[int, Any]]:
+    return [(k.data_ptr(), k.shape) for k, _ in chunk]
+
+
+def _is_token_major(tensor: Tensor) -> bool:
+    return tensor.shape[0] > 1 and 0 < tensor.stride(0) < tensor.stride(1)
+
+
+def _has_long_rows(tensor: Tensor) -> bool:
+    """Whether a copy for each row is quicker than gathering them on the host."""
+    return tensor[0].is_contiguous() and (len(tensor) == 1 or tensor[0].nbytes >= 2**17)
+
+
+def _carve(memory: Tensor, like: Tensor, tokens: int, by_token: bool) -> Tensor:
+    rows, _, heads, dim = like.shape
+    flat = memory[: rows * tokens * heads * dim * like.element_size()].view(like.dtype)
+    return flat.view(tokens, rows, heads, dim).transpose(0, 1) if by_token else flat.view(rows, tokens, heads, dim)

@@ -1,0 +1,215 @@
+"""A transformers cache that keeps each layer's first tokens on the GPU and the rest in host memory."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from .. import _checks as check
+from .. import _core, _dispatch
+from .._offload import plan, stream
+from .._offload.pages import HostPages
+from .._offload.staging import Stager, copy_stream
+from .._offload.stream import Segment
+from .._problem import UNBOUNDED
+from . import _stored
+from ._masks import Visibility
+from ._stored import Stored
+
+NAME = "OffloadedCache"
+
+
+class OffloadedCache(Cache):
+    """For a model whose `attn_implementation` is `hf.register()`. Attention over it is exact.
+
+    Args:
+        config: the model's configuration.
+        budget: bytes of GPU memory for keys and values that stay there. Sliding-window layers stay besides.
+        workspace: bytes of GPU memory for reading the rest, as the `budget` of `offloaded_attention`.
+    """
+
+    def __init__(self, config: Any, budget: int = 0, *, workspace: int = 2**29) -> None:
+        self.config = _stored.decoder_config(config, NAME)
+        budget, workspace = check.integer("budget", budget, minimum=0), check.integer("workspace", workspace, minimum=1)
+        self.link = Link(workspace)
+        super().__init__(layers=_stored.replace_full_layers(self.config, NAME, lambda: OffloadedLayer(self.link)))
+        self.offloaded = [layer for layer in self.layers if isinstance(layer, OffloadedLayer)]
+        for layer in self.offloaded:
+            # One share is spare, for the layer that is being moved to a larger tensor.
+            layer.budget, layer.heads = budget // (len(self.offloaded) + 1), self.config.num_attention_heads
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        _stored.check_call(self.config, NAME)
+        layer = self.layers[layer_idx]
+        if not isinstance(layer, OffloadedLayer):
+            return layer.update(key_states, value_states, *args, **kwargs)
+        following = self.offloaded[(self.offloaded.index(layer) + 1) % len(self.offloaded)]
+        return layer.update(key_states, value_states, following=following)
+
+    @property
+    def device_bytes(self) -> int:
+        """Of the keys and values that are stored on the model's device, sliding-window layers apart."""
+        return sum(x.nbytes for layer in self.offloaded for x in layer.resident)
+
+    @property
+    def host_bytes(self) -> int:
+        """Of the pages in host memory."""
+        return sum(len(layer.host.pages) * layer.host.page_bytes for layer in self.offloaded if layer.is_initialized)
+
+
+class Link:
+    """The staging buffers that the layers share, made when a device first needs them."""
+
+    def __init__(self, workspace: int) -> None:
+        self.workspace = workspace
+        self.stagers: dict[torch.device, Stager] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the cache starts without buffers. The pages are copied after this, so writes must have ended."""
+        self.settle()
+        return Link, (self.workspace,)
+
+    def stager(self, device: torch.device, chunk_bytes: int) -> Stager:
+        if device not in self.stagers or self.stagers[device].chunk_bytes < chunk_bytes:
+            self.stagers.pop(device, None)
+            self.stagers[device] = stager = Stager(device, chunk_bytes)
+            if stager.stream is not None:
+                # A prefetch may outlive the cache, and must end before the buffers' memory is reused.
+                weakref.finalize(stager, stager.stream.synchronize).atexit = False
+        return self.stagers[device]
+
+    def settle(self) -> None:
+        """Ends all copies, and drops what was prefetched."""
+        for device, stager in self.stagers.items():
+            stager.forget()
+            if device.type == "cuda":
+                copy_stream(device).synchronize()
+
+
+class OffloadedLayer(CacheLayerMixin):
+    is_sliding, is_croppable, supports_early_init = False, True, False
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self.link, self.budget, self.heads, self.tokens = link, 0, 0, 0
+        self.resident: list[Tensor] = []  # keys and values [B, capacity, Hkv, D]
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        k, v = key_states.transpose(1, 2), value_states.transpose(1, 2)
+        self.host, rows = HostPages(k, v), k.shape[0]
+        self.token_bytes = max(sum(self.host.token_bytes), 1)
+        sizes = plan.query_bytes(self.heads, v.shape[3]), self.token_bytes // max(rows, 1)
+        self.plan = plan.choose("workspace", self.link.workspace, rows, UNBOUNDED, UNBOUNDED, *sizes, all_rows=True)
+        self.resident = [x.new_empty(rows, 0, *x.shape[2:]) for x in (k, v)]
+        self.room, self.is_initialized = self.budget // self.token_bytes, True
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, following: "OffloadedLayer | None" = None
+    ) -> tuple[Stored, Stored]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        k, v = (check.unit_stride(x.detach().transpose(1, 2).to(self.host.dtype)) for x in (key_states, value_states))
+        expected = self.resident[0].shape[0], k.shape[1], *self.resident[0].shape[2:]
+        check.shape("the new keys", k, expected, "the rows and heads that the cache holds")
+        on_host = self.host.segment()
+        k, v = self._store(k, v)
+        first = min(self.tokens, self.room)
+        segments = [Segment([(self.resident[0][:, :first], self.resident[1][:, :first])], False)]
+        stored = Stored(functools.partial(self._attend, [*segments, on_host, Segment([(k, v)], False)], following))
+        return stored, stored
+
+    def _store(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the tokens that went to the host."""
+        staying = max(min(self.room - self.tokens, k.shape[1]), 0)
+        if staying:
+            end = self.tokens + staying
+            for index, new in enumerate((k, v)):
+                old = self.resident[index]
+                if old.shape[1] < end:
+                    grown = old.new_empty(old.shape[0], min(end + end // 4 + plan.TILE, self.room), *old.shape[2:])
+                    grown[:, : self.tokens], self.resident[index] = old[:, : self.tokens], grown
+                self.resident[index][:, self.tokens : end] = new[:, :staying]
+        if staying < k.shape[1]:
+            self._stager()
+            self.host.append(k[:, staying:], v[:, staying:])
+        self.tokens += k.shape[1]
+        return k[:, staying:], v[:, staying:]
+
+    def _stager(self) -> Stager:
+        return self.link.stager(self.host.device, self.plan.keys * self.token_bytes)
+
+    def _attend(
+        self,
+        segments: list[Segment],
+        following: "OffloadedLayer | None",
+        q: Tensor,
+        seen: Visibility,
+        scale: float | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        _stored.check_visibility(seen, NAME)
+        k, v = segments[0].pages[0]
+        whole = _core.detached(q.to(k.dtype), k, v, q.device, scale=scale, kv_starts=seen.kv_starts, out_dtype=q.dtype)
+        _core.set_window(whole, seen.causal, seen.window)
+        _core.set_biases(whole, softcap, sinks)
+        _core.set_mask(whole, seen.mask, keys=self.tokens)
+        stager = self._stager() if segments[1].pages else None
+        with torch.no_grad():
+            stream.attend(whole, segments, self.plan, stager, warm=True)
+            if following is not None:
+                following.prefetch()
+        _dispatch.refuse_gradients([whole.out], [q])
+        return whole.out
+
+    def prefetch(self) -> None:
+        if self.is_initialized and self.host.tokens:
+            rows = slice(0, self.plan.rows)
+            steps = stream.steps([self.host.segment()], rows, 0, self.host.tokens, self.plan.keys, warm=True)
+            self._stager().prefetch(step.chunk for step in steps)
+
+    def get_seq_length(self) -> int:
+        return self.tokens
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.tokens + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self.link.settle()
+        self.resident, self.tokens, self.is_initialized = [], 0, False
+        self.__dict__.pop("host", None)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers: a negative count removes that many tokens."""
+        removed = -check.integer("tokens_to_remove", tokens_to_remove, maximum=0)
+        if removed and self.is_initialized:
+            self.link.settle()
+            self.tokens = max(self.tokens - removed, 0)
+            self.host.tokens = max(self.tokens - self.room, 0)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        """Copies the whole layer."""
+        if not self.is_initialized:
+            return
+        self.link.settle()
+        first = min(self.tokens, self.room)
+        pieces = [(self.resident[0][:, :first], self.resident[1][:, :first]), *self.host.segment().pages]
+        rebuilt = OffloadedLayer(self.link)
+        rebuilt.budget, rebuilt.heads = self.budget, self.heads
+        for piece in pieces:
+            k, v = (x[torch.as_tensor(indices, device=x.device)].to(self.host.device) for x in piece)
+            rebuilt.update(k.transpose(1, 2), v.transpose(1, 2))
+        self.__dict__.update(rebuilt.__dict__)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.is_initialized:
+            self.batch_select_indices(torch.arange(len(self.resident[0]), device="cpu").repeat_interleave(repeats))
