@@ -23,10 +23,13 @@ def prompt(tokens: int) -> Tensor:
     return torch.randint(128256, (1, tokens), device="cuda")
 
 
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def forward(attention: str, cache: Any, ids: Tensor, chunk: int | None = None) -> Tensor:
     """The last token's logits."""
     model().config._attn_implementation = attention
-    keyword = "cache" if "cache" in inspect.signature(model().forward).parameters else "past_key_values"
     for part in ids.split(chunk or ids.shape[1], 1):
-        logits = model()(part, logits_to_keep=1, **{keyword: cache}).logits
+        logits = model()(part, logits_to_keep=1, **{cache_keyword(model()): cache}).logits
     return logits[:, -1]

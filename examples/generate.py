@@ -18,6 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from package import load_package
 
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+PRESSES = {name.lower(): f"{name}Press" for name in ("SnapKV", "TOVA", "KeyDiff", "Knorm", "StreamingLLM", "Random")}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,12 +34,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--offload", type=float, nargs="?", const=0, metavar="MIB", help="keep KV in host memory, but for this many MiB"
     )
+    parser.add_argument(
+        "--budget", type=int, help="compress the KV cache to this many tokens (default with --press: 512)"
+    )
+    parser.add_argument("--press", choices=PRESSES, help="what chooses those tokens (default with --budget: snapkv)")
     parser.add_argument("--kernel", help="a published copy of the package to trust and run (default: the local build)")
     args = parser.parse_args()
     if args.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
     if args.offload is not None and not 0 <= args.offload < 2**40:
         parser.error(f"--offload must be a size in MiB, got {args.offload}")
+    if args.budget is not None and not 4 <= args.budget <= 2**23:
+        parser.error(f"--budget must be from 4 to {2**23} tokens, got {args.budget}")
+    args.compress = args.budget is not None or args.press is not None
+    if args.compress and args.offload is not None:
+        parser.error("--offload goes with neither --press nor --budget")
     try:
         args.prompt = harbour_log() if args.prompt_file is None else args.prompt_file.read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
@@ -89,6 +99,9 @@ def load_model(name: str, attention: str, device: torch.device) -> tuple[Any, An
 
 def cache_options(ops: ModuleType, model: Any, args: argparse.Namespace) -> dict[str, Any]:
     """What `generate` needs for a new cache of the kind that the flags ask for."""
+    if args.compress:
+        press = getattr(ops, PRESSES[args.press or "snapkv"])()
+        return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press), "prefill_chunk_size": 8192}
     if args.offload is None:
         return {}
     return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * 2**20)), "prefill_chunk_size": 8192}
@@ -169,6 +182,9 @@ def main() -> None:
     if args.offload is not None:
         sizes = options[CACHE].device_bytes / 2**20, options[CACHE].host_bytes / 2**20
         print("KV cache:    {:,.0f} MiB with the model, {:,.0f} MiB of pages in host memory".format(*sizes))
+    if args.compress:
+        size = options[CACHE].device_bytes / 2**20
+        print(f"KV cache:    {size:,.0f} MiB, for {args.budget or 512:,} of {options[CACHE].get_seq_length():,} tokens")
     print(f"Peak memory: {peak_memory(device)}")
 
 

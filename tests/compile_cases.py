@@ -90,6 +90,19 @@ def sampling(ops):
     theirs.chain_speculative_sampling(target[:, :2], drafts, target)
 
 
+def compression(ops):
+    ops.get_padding_offset(index(3, 9).long(), index(3), 20)
+    ops.pad(ops.unpad(empty(3, 9, 4096), mask=index(3, 9), token_num=20).tokens, index(3), width=9, padding_side="left")
+    ops.unpad(empty(3000, 1, 1, dtype=torch.bool), index(3000), token_num=1)
+    paging = {"page_table": index(2, 9), "kv_lens": index(2)}
+    for dtype, dim, layout in (BF16, 128, {}), (FP32, 256, {"kv_starts": index(2)}), (E4M3, 200, paging):
+        k, q = empty(2, 16, 2, dim, dtype=dtype), empty(2, 5, 6, dim, dtype=FP16 if dtype == E4M3 else dtype)
+        ops.scores.key_norm(k, **layout)
+        ops.scores.attention_mass(q, k, empty(2, 5, 6, dtype=FP32), softcap=dim - 128 or None, **layout)
+        options = {"counts": index(2), "protected": empty(1, dtype=torch.bool)} if layout else {}
+        ops.compress_kv(k, k, ops.scores.key_difference(k, **layout), 3, **layout, **options)
+
+
 def features(ops):
     quick(ops)
     offloaded(ops)
@@ -117,6 +130,8 @@ def sweep(ops):
         }
         ops.sample(empty(tokens, 50257), tokens / 2, tokens, empty(2 * tokens)[tokens:], **history)
         ops.compat.flashinfer.sampling.sampling_from_logits(empty(tokens, 128), index(8))
+        k = empty(tokens, 16 + tokens, 2, 64)
+        ops.compress_kv(k, k, ops.scores.key_norm(k), tokens, protect_last=tokens)
 
 
 def main(build, card, check):
@@ -125,7 +140,7 @@ def main(build, card, check):
         warnings.simplefilter("always")
         if check == "unknown_triton":
             offline.triton.__version__ = "4.0.0"
-        {"quick": quick, "tiles": tiles, "features": features, "sampling": sampling}.get(check, sweep)(ops)
+        {f.__name__: f for f in (quick, tiles, features, sampling, compression)}.get(check, sweep)(ops)
     report = []
     for launch in {launch.variant: launch for launch in launches}.values():
         entry = {"kernel": launch.name, "tiles": str(launch.bound[0].get("TILES")), "limit": offline.CARDS[card][2]}

@@ -48,7 +48,7 @@ def pretend(ops, card):
     runtime, dispatch = (importlib.import_module(f"{ops.__name__}.{name}") for name in ("_launch.runtime", "_dispatch"))
     launches = []
 
-    def launch(kernel, programs, device, *arguments, **options):
+    def launch(kernel, programs, device, *arguments, variant=None, **options):
         launches.append(Launch(target, kernel, programs, arguments, options))
 
     limits = runtime.Card(target.arch if target.backend == "cuda" else 0, cores, shared)

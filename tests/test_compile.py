@@ -34,18 +34,20 @@ def test_each_family_compiles_for_hopper(build_dir):
 
 
 @pytest.mark.compile_matrix
-@pytest.mark.parametrize("check", ["tiles", "features", "sampling"])
+@pytest.mark.parametrize("check", ["tiles", "features", "sampling", "compression"])
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_matrix(build_dir, card, check):
     report = run(build_dir, card, check)
     assert_fits(report)
-    assert ("hopper.kernel.attend" in count(report)) == (card == "sm_90" and check != "sampling")
+    assert ("hopper.kernel.attend" in count(report)) == (card == "sm_90" and check in ("tiles", "features"))
 
 
 def test_lengths_and_batch_sizes_fork_no_variants(build_dir):
     """One variant for each tile height, and one each for merging few and many splits; one for each kind of draw."""
     expected = {"attention.kernel.attend": 4, "attention.merge.merge_stack": 2, "hopper.kernel.attend": 1}
     expected |= {"sampling.penalties.penalise": 1, "sampling.groups.survey": 2, "sampling.sample.sample": 2}
+    expected |= {"select.scores.geometry": 1, "select.top_k.rank": 1, "select.top_k.refine": 3, "select.top_k.emit": 1}
+    expected |= {"rows.compact.compact": 1}
     assert count(run(build_dir, "sm_90", "sweep")) == expected
 
 

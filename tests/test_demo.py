@@ -77,6 +77,14 @@ def test_offloading_keeps_the_answer(demo, files):
     assert "0 MiB with the model, 16 MiB of pages in host memory" in offloaded
 
 
+def test_compression_flags(demo, files):
+    def answer(*flags):
+        return re.search(r"^Answer:.*", demo(*files, "--max-new-tokens", 26, *flags).out, re.MULTILINE)[0]
+
+    assert answer() == answer("--press", "knorm") != answer("--budget", 4)
+    assert answer("--budget", 8, "--press", "knorm") != answer("--budget", 8, "--press", "streamingllm")
+
+
 def test_a_prompt_that_is_too_long(demo, files):
     with pytest.raises(SystemExit, match="exceed the model's 32 positions"):
         demo(*files, "--max-new-tokens", 27)

@@ -11,6 +11,7 @@ from torch import Tensor
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 INDICES = (torch.int32, torch.int64)
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def tensor(
@@ -108,6 +109,11 @@ def head_scale(name: str, value: Any, device: torch.device, heads: int) -> tuple
 def unit_stride(value: Tensor) -> Tensor:
     """The tensor, copied only if its last dimension is not dense."""
     return value if value.stride(-1) == 1 else value.clone(memory_format=torch.contiguous_format)
+
+
+def as_words(value: Tensor) -> Tensor:
+    """A view as integers of the same size, for ops that only move data."""
+    return value.view(WORDS[value.element_size()])
 
 
 def _one_of(choices: Sequence[object]) -> str:

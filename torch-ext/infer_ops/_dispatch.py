@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._ops import add_op_namespace_prefix
+
+Run = Callable[[Any], None]
 
 
 def uses_triton(tensor: Tensor) -> bool:
@@ -47,6 +49,31 @@ def fields(record: Any) -> list[Any]:
     return [getattr(record, name) for name in type(record).__slots__]
 
 
+def operator(name: str, record: Any, written: tuple[str, ...]) -> Callable[[Run], Run]:
+    """Makes a function of one record appear as a `torch.library` op when traced. Its first field is a tensor."""
+
+    def decorate(run: Run) -> Run:
+        op = torch.library.custom_op(
+            add_op_namespace_prefix(name),
+            lambda *values: run(record(*values)),
+            mutates_args=written,
+            schema=schema(record, written),
+        )
+        op.register_fake(lambda *values: None)
+        first = record.__slots__[0]
+
+        def dispatch(call: Any) -> None:
+            if is_traced(getattr(call, first)):
+                with torch.no_grad():
+                    op(*fields(call))
+            else:
+                run(call)
+
+        return dispatch
+
+    return decorate
+
+
 def refuse_gradients(results: Iterable[Tensor | None], inputs: Iterable[Tensor | None]) -> None:
     """Ties the results to the inputs that require a gradient, so that a backward pass through them raises."""
     if not torch.is_grad_enabled():
@@ -65,7 +92,7 @@ def _forward_only(result: Tensor, sources: list[Tensor]) -> Tensor:
 # An op rather than a plain `raise`: torch.compile traces the backward pass even if it never runs.
 @torch.library.custom_op(add_op_namespace_prefix("no_gradient"), mutates_args=())
 def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise NotImplementedError("infer-ops is forward only: it cannot compute a gradient through attention")
+    raise NotImplementedError("infer-ops is forward only: it cannot compute a gradient through its ops")
 
 
 def _remember_sources(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:

@@ -8,7 +8,6 @@ from torch import Tensor
 from .. import _debug, _dispatch
 from .._eager import attention as eager
 from .._launch import attention as kernels
-from .._ops import add_op_namespace_prefix
 from .._problem import Problem
 
 
@@ -16,15 +15,12 @@ def attend(problem: Problem, return_lse: bool = False) -> None:
     """Fills `problem.out`, and `problem.lse` if it is set or asked for."""
     if return_lse and problem.lse is None:
         problem.lse = problem.q.new_empty(problem.q.shape[:3], dtype=torch.float32)
-    if _dispatch.is_traced(problem.q):
-        with torch.no_grad():
-            _attend(*_dispatch.fields(problem))
-    else:
-        _run(problem)
+    _run(problem)
     inputs = problem.q, problem.k, problem.v, problem.fresh_k, problem.fresh_v, problem.k_scale, problem.v_scale
     _dispatch.refuse_gradients((problem.out, problem.lse), (*inputs, problem.mask, problem.sinks, problem.alibi_slopes))
 
 
+@_dispatch.operator("attend", Problem, ("out", "lse"))
 def _run(problem: Problem) -> None:
     if _dispatch.is_debugging(problem.q):
         _debug.check_attention(problem)
@@ -47,12 +43,3 @@ def _needs_a_copy(problem: Problem) -> bool:
 
 def shares_memory(a: Tensor, b: Tensor | None) -> bool:
     return b is not None and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-
-
-_attend = torch.library.custom_op(
-    add_op_namespace_prefix("attend"),
-    lambda *fields: _run(Problem(*fields)),
-    mutates_args=("out", "lse"),
-    schema=_dispatch.schema(Problem, ("out", "lse")),
-)
-_attend.register_fake(lambda *fields: None)

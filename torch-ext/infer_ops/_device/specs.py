@@ -88,3 +88,15 @@ class HopperSpec:
     rows: int = 128  # tokens in a tile: 64 for each of two warpgroups
     keys: int = 128
     stages: int = 2
+
+
+@dataclass(frozen=True)
+class KeySpec:
+    """What is known at compile time about keys that are scored."""
+
+    heads: int
+    dim: int
+    columns: int  # the head dim, padded to a power of two
+    keys: int  # in a block
+    page_size: int  # 0 without a page table
+    fp8: Fp8 | None

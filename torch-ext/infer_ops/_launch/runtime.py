@@ -17,6 +17,8 @@ FP8_FORMATS = {
     torch.float8_e4m3fnuz: Fp8(mantissa_bits=3, bias=8, largest=240.0, unsigned_zero=True),
 }
 
+_variants: dict[Any, Any] = {}
+
 
 @functools.cache
 def card(device: torch.device) -> Card:
@@ -29,14 +31,25 @@ def card(device: torch.device) -> Card:
     return Card(arch, properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
-    """Starts `programs` programs on the current stream of `device`. One grid axis, since the others end at 65,535."""
+def launch(
+    kernel: Any, programs: int, device: torch.device, *arguments: Any, variant: Any = None, **options: Any
+) -> None:
+    """Starts `programs` programs on the current stream of `device`. One grid axis, since the others end at 65,535.
+
+    A `variant` names everything that Triton would specialise on, and spares later calls the time of working that out.
+    """
     if programs == 0:
         return
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(kernel, programs, device, *arguments, **options)
-    kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+            return launch(kernel, programs, device, *arguments, variant=variant, **options)
+    key = None if variant is None else (kernel.fn, device.index, variant)
+    if (compiled := _variants.get(key)) is not None:
+        compiled[programs, 1, 1](*arguments)
+        return
+    compiled = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+    if key is not None and device.type == "cuda":
+        _variants[key] = compiled
 
 
 def mark_written(*tensors: Tensor) -> None:

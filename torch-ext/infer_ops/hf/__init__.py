@@ -7,11 +7,12 @@ from ._attention import register
 from ._sampling import SamplingProcessor
 
 if TYPE_CHECKING:
+    from ._compressed import CompressedCache
     from ._offloaded import OffloadedCache
 
-__all__ = ["OffloadedCache", "SamplingProcessor", "register"]
+__all__ = ["CompressedCache", "OffloadedCache", "SamplingProcessor", "register"]
 
-_SUBCLASSES = {"OffloadedCache": "._offloaded"}  # of transformers' classes
+_SUBCLASSES = {"CompressedCache": "._compressed", "OffloadedCache": "._offloaded"}  # of transformers' classes
 
 
 def __getattr__(name: str) -> Any:

@@ -56,7 +56,7 @@ def attend(
     q = query.transpose(1, 2).to(dtype)
     if isinstance(key, Stored):
         seen = seen if cu_seq_lens_q is None else seen._replace(cu_seqlens=cu_seq_lens_q)
-        return key.attend(q, seen, scale=scaling, softcap=softcap or None, sinks=s_aux), None
+        return key.attend(module, q, seen, scale=scaling, softcap=softcap or None, sinks=s_aux), None
     k, v = (x.transpose(1, 2).to(dtype) for x in (key, value))
 
     if seen.cu_seqlens is not None and cu_seq_lens_q is None:

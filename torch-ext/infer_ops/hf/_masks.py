@@ -20,6 +20,7 @@ class Visibility(NamedTuple):
     kv_lens: Tensor | None = None
     cu_seqlens: Tensor | None = None  # over the flattened batch, for queries and keys alike
     mask: Tensor | None = None
+    ends: Tensor | None = None  # with kv_starts, where the padding on the right begins; not an argument
 
     @property
     def ndim(self) -> int:
@@ -108,5 +109,7 @@ def _by_lengths(
             return Visibility(causal, window, kv_lens=ends, mask=real[:, None, None])
         if padded:
             # No real causal query sees the padding on its right. That stays, so that queries keep their positions.
-            return Visibility(causal, window, starts, (end - starts).clamp_min(0) if causal else counts)
+            return Visibility(
+                causal, window, starts, (end - starts).clamp_min(0) if causal else counts, ends=starts + counts
+            )
     return None if ends is None and window is None else Visibility(causal, window, kv_lens=ends)

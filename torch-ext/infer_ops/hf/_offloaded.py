@@ -145,6 +145,7 @@ class OffloadedLayer(CacheLayerMixin):
         self,
         segments: list[Segment],
         following: "OffloadedLayer | None",
+        module: Any,
         q: Tensor,
         seen: Visibility,
         scale: float | None,

@@ -14,7 +14,7 @@ NAME = "infer_ops"
 class Stored:
     """Passes from `cache.update` through the model's layer to our attention function, which calls `attend`.
 
-    `attend(q, seen, scale=, softcap=, sinks=)` takes and returns `[B, T, H, D]`.
+    `attend(module, q, seen, scale=, softcap=, sinks=)` takes and returns `[B, T, H, D]`.
     """
 
     def __init__(self, attend: Callable[..., Tensor]) -> None:

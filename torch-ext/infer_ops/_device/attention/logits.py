@@ -37,7 +37,7 @@ class Rules(NamedTuple):
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     # Near 0 the exponential form cancels, and a large cap would magnify the error.
     square = x * x
     series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
@@ -64,7 +64,7 @@ def shape(
         origin = rows.token if FEATURES.softcap else rows.position
         logits += rows.slope[:, None] * (position[None, :] - origin[:, None])
     if FEATURES.softcap:
-        logits = rules.softcap * _tanh(logits * (1 / rules.softcap))
+        logits = rules.softcap * tanh(logits * (1 / rules.softcap))
     if FEATURES.xai:
         logits *= rows.temperature[:, None]
     if FEATURES.alibi and not FEATURES.alibi_signed:

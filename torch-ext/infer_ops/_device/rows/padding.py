@@ -1,0 +1,94 @@
+"""Moves tokens between a padded batch and a packed one."""
+
+import triton
+import triton.language as tl
+
+SUM_BLOCK = tl.constexpr(512)
+
+
+@triton.jit
+def _length(lengths: tl.tensor, row: tl.tensor, wanted: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(lengths + row, wanted, 0), 0), width).to(tl.int32)
+
+
+@triton.jit
+def _tokens_before(row: tl.tensor, lengths: tl.tensor, sums: tl.tensor | None, width: tl.tensor) -> tl.tensor:
+    """Each program adds the lengths up for itself, which saves a launch. Large batches come with their `sums`."""
+    if sums is None:
+        parts = tl.zeros([SUM_BLOCK], tl.int32)
+        for first in range(0, row, SUM_BLOCK):
+            earlier = first + tl.arange(0, SUM_BLOCK)
+            parts += _length(lengths, earlier, earlier < row, width)
+        total = tl.sum(parts)
+    else:
+        total = tl.load(sums + row - 1, row > 0, 0)
+    return total
+
+
+@triton.jit(
+    do_not_specialize="batch width token_num row_stride token_stride packed_stride fill".split(),
+    do_not_specialize_on_alignment="lengths sums ranks batch_ids positions cu_seqlens cu_again offsets last".split(),
+)
+def move(
+    padded: tl.tensor,
+    packed: tl.tensor,
+    lengths: tl.tensor,
+    sums: tl.tensor | None,  # the running sum of the lengths
+    ranks: tl.tensor | None,  # [B, S]; a real token's position plus 1, and 0 for padding
+    batch_ids: tl.tensor | None,
+    positions: tl.tensor | None,
+    cu_seqlens: tl.tensor | None,
+    cu_again: tl.tensor | None,
+    offsets: tl.tensor | None,
+    last: tl.tensor | None,
+    batch: tl.int32,
+    width: tl.int32,
+    token_num: tl.int32,
+    row_stride: tl.int64,  # strides count UNITs of elements
+    token_stride: tl.int64,
+    packed_stride: tl.int64,
+    fill: tl.int64,
+    FEATURES: tl.constexpr,
+    UNIT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LEFT: tl.constexpr,
+    PACK: tl.constexpr,
+) -> None:
+    """One program for each block of a row. To pack, one more row, of `token_num` tokens, fills the unused tail."""
+    COLUMN_BLOCKS: tl.constexpr = (FEATURES + COLUMNS - 1) // COLUMNS + (FEATURES == 0)
+    column_block, block = tl.program_id(0) % COLUMN_BLOCKS, tl.program_id(0) // COLUMN_BLOCKS
+    blocks = tl.maximum(tl.cdiv(width, TOKENS), 1)
+    row = tl.minimum(block // blocks, batch)
+    block -= row * blocks
+    start = _tokens_before(row, lengths, sums, width)
+    length = _length(lengths, row, row < batch, width)
+
+    token = block * TOKENS + tl.arange(0, TOKENS)
+    position = token - (width - length) if LEFT else token
+    if ranks is not None:
+        position = tl.load(ranks + row.to(tl.int64) * width + token, (row < batch) & (token < width), 0) - 1
+    real = (position >= 0) & (position < length) & (start + position < token_num)
+    place = tl.where(row < batch, start + position, token)
+    column = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    padded_at = padded + ((row.to(tl.int64) * row_stride + token.to(tl.int64) * token_stride) * UNIT)[:, None] + column
+    packed_at = packed + (place.to(tl.int64) * packed_stride * UNIT)[:, None] + column
+    data = tl.load(padded_at if PACK else packed_at, real[:, None] & (column < FEATURES))
+    data = tl.where(real[:, None], data, tl.cast(fill, data.dtype))
+    if PACK:
+        written = real | ((row == batch) & (token >= start) & (token < token_num))
+        tl.store(packed_at, data, written[:, None] & (column < FEATURES))
+        if column_block == 0:
+            tl.store(batch_ids + place, tl.where(real, row, -1), written)
+            if positions is not None:
+                tl.store(positions + place, tl.where(real, position, 0), written)
+            if block == 0:
+                tl.store(cu_seqlens + row, start)
+                if offsets is not None:
+                    tl.store(cu_again + row, start)
+                    tl.store(offsets + row, row * width - start, row < batch)
+                if last is not None:
+                    end = start + length
+                    tl.store(last + row, tl.where((length > 0) & (end <= token_num), end - 1, -1), row < batch)
+    else:
+        tl.store(padded_at, data, (token < width)[:, None] & (column < FEATURES))

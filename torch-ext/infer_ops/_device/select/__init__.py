@@ -1,0 +1,1 @@
+"""Scores keys, and finds the best of them."""

@@ -1,0 +1,110 @@
+"""Keeps each head's best keys and values, in position order."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from . import _dispatch
+from ._compression import Compaction, Selection
+from ._core import compression
+
+
+class Compressed(NamedTuple):
+    k: Tensor  # [B, keep, Hkv, D], zero past a head's length; or the paged cache itself
+    v: Tensor
+    positions: Tensor  # int32 [B, Hkv, keep]: where the kept keys were, ascending, then -1
+    lengths: Tensor  # int32 [B, Hkv]
+    freed_pages: Tensor | None  # the page table's entries that are no longer needed, and -1 in place of the others
+
+
+def compress_kv(
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    keep: int,
+    *,
+    counts: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    protect_first: int = 0,
+    protect_last: int = 0,
+    protected: Tensor | None = None,
+) -> Compressed:
+    """Keeps the `keep` keys with the highest scores in each head. The lowest position wins a tie, and NaN ranks last.
+
+    Args:
+        k: `[B, S, Hkv, D]`, which is left as it is. With `page_table`, a cache `[pages, page size, Hkv, D]` or
+            `[slots, Hkv, D]`: the kept keys move to the front of each sequence's own pages, which no other may share.
+        v: like `k`, with a head dim of its own.
+        scores: `[B, Hkv, S]`, or `[B, 1, S]` for all heads alike. With `page_table`, S must reach the longest length.
+        keep: the most to keep. Protected keys count towards it.
+        counts: `[B]` or `[B, Hkv]`, how many to keep in each row or head, up to `keep`.
+        kv_starts: `[B]` keys to leave out at the start of each sequence. Not with `page_table`.
+        kv_lens: `[B]` keys to choose among from there on. Needed with `page_table`.
+        page_table: `[B, pages a sequence]`. It is not changed.
+        protect_first: this many of a sequence's first keys outrank every score.
+        protect_last: the same for its last keys.
+        protected: bool, broadcastable to `[B, Hkv, S]`: further such keys.
+    """
+    keys = compression.keys(k, page_table, kv_starts, kv_lens)
+    values = compression.cache("v", check.tensor("v", v, (k.dtype,), k.device), page_table is not None)
+    check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "that of k, with a head dim of its own")
+    keep = check.integer("keep", keep, 0, compression.MAX_KEYS)
+    batch, heads = keys.batch, k.shape[-2]
+    positions, lengths = (k.new_empty(batch, heads, *rest, dtype=torch.int32) for rest in ((keep,), ()))
+    call = Selection(positions, lengths, _check_scores(scores, keys), keys.kv_starts, keys.kv_lens)
+    call.protect_first = check.integer("protect_first", protect_first, minimum=0)
+    call.protect_last = check.integer("protect_last", protect_last, minimum=0)
+    if call.protect_first + call.protect_last > keep:
+        raise ValueError(f"keep must cover the {protect_first} + {protect_last} protected keys, got {keep}")
+    if protected is not None:
+        check.tensor("protected", protected, (torch.bool,), k.device)
+        call.protected = check.unit_stride(_broadcast("protected", protected, call.scores.shape, "[B, Hkv, S]"))
+    if counts is not None:
+        check.tensor("counts", counts, check.INDICES, k.device, (1, 2))
+        call.counts = _broadcast("counts", counts if counts.dim() == 2 else counts[:, None], (batch, heads), "[B, Hkv]")
+    if page_table is not None:
+        check.writable("k", k)
+        check.writable("v", v)
+
+    compression.select(call)
+    move = Compaction(
+        *(_allocate(x, batch, keep) for x in (keys.k, values)), keys.k, values, keys.page_table, positions
+    )
+    compression.gather(move)
+    if page_table is None:
+        _dispatch.refuse_gradients((move.kept_k, move.kept_v), (k, v))
+        return Compressed(move.kept_k, move.kept_v, positions, lengths, None)
+    # Through a copy, since one program's target is another's source.
+    compression.scatter(dataclasses.replace(move, back=True))
+    assert keys.kv_lens is not None
+    first_key = torch.arange(page_table.shape[1], device=k.device) * keys.k.shape[1]
+    is_freed = (first_key >= lengths.amax(1, keepdim=True)) & (first_key < keys.kv_lens[:, None])
+    return Compressed(k, v, positions, lengths, torch.where(is_freed, page_table, -1))
+
+
+def _check_scores(scores: Tensor, keys: compression.Keys) -> Tensor:
+    check.tensor("scores", scores, check.FLOATS, keys.k.device, (3,))
+    width = keys.capacity if keys.page_table is None else min(scores.shape[2], keys.capacity)
+    shape = keys.batch, keys.k.shape[2], width
+    if scores.shape[1] != 1 or scores.shape[::2] != shape[::2]:
+        check.shape("scores", scores, shape, "[B, Hkv, S], for k as [B, S, Hkv, D]")
+    return check.unit_stride(scores.detach()).expand(shape)
+
+
+def _broadcast(name: str, value: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor:
+    if value.dim() > len(shape) or any(x not in (1, y) for x, y in zip(value.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} must broadcast to {list(shape)} ({meaning}), got {list(value.shape)}")
+    return value.expand(shape)
+
+
+def _allocate(like: Tensor, batch: int, keep: int) -> Tensor:
+    """Heads come first in memory if they do in `like`, as in transformers' caches."""
+    _, _, heads, dim = like.shape
+    if like.stride(2) > like.stride(1):
+        return like.new_empty(batch, heads, keep, dim).transpose(1, 2)
+    return like.new_empty(batch, keep, heads, dim)

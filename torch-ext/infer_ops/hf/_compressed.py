@@ -1,0 +1,186 @@
+"""A transformers cache that never holds more than a budget of tokens and one chunk."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from .. import _checks as check
+from .. import _dispatch
+from .._core.compression import MAX_KEYS
+from ..presses import ExpectedAttentionPress, ScorerPress, SnapKVPress
+from . import _rounds, _stored
+from ._eviction import Policy, evict
+from ._head_pages import HeadPages
+from ._masks import Visibility
+from ._rounds import Round
+from ._stored import Stored
+
+NAME = "CompressedCache"
+
+
+class CompressedCache(Cache):
+    """For a model whose `attn_implementation` is `hf.register()`. Sliding-window layers are left alone.
+
+    Args:
+        config: the model's configuration.
+        budget: the tokens that each KV head of each row keeps at an eviction.
+        press: what scores them. Its ratio is not used. Default: `SnapKVPress()`.
+        chunk_size: the tokens that a row takes between evictions. Default: a quarter of the budget, at least 16.
+        adaptive: the heads of a layer share their budgets out by score.
+        protect_first: this many of a row's first tokens always stay.
+        protect_last: the same for its latest tokens.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        budget: int,
+        press: ScorerPress | None = None,
+        *,
+        chunk_size: int | None = None,
+        adaptive: bool = False,
+        protect_first: int = 4,
+        protect_last: int = 0,
+    ) -> None:
+        self.config = _stored.decoder_config(config, NAME)
+        budget = check.integer("budget", budget, 1, MAX_KEYS // 2)
+        chunk = (
+            max(budget // 4, 16) if chunk_size is None else check.integer("chunk_size", chunk_size, 1, MAX_KEYS // 2)
+        )
+        first, last = check.integer("protect_first", protect_first, 0), check.integer("protect_last", protect_last, 0)
+        if first + last > budget:
+            raise ValueError(f"budget must cover protect_first and protect_last, {first} + {last}; got {budget}")
+        if press is not None and not isinstance(press, ScorerPress):
+            raise TypeError(f"press must be a ScorerPress, got {type(press).__name__}")
+        if isinstance(press, ExpectedAttentionPress):
+            raise NotImplementedError(f"ExpectedAttentionPress needs hidden states, which {NAME} does not see")
+        policy, shared = Policy(press or SnapKVPress(), budget, chunk, bool(adaptive), first, last), Schedule()
+        super().__init__(layers=_stored.replace_full_layers(self.config, NAME, lambda: CompressedLayer(policy, shared)))
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        _stored.check_call(self.config, NAME)
+        return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
+
+    def kept_positions(self, layer_idx: int) -> Tensor:
+        """int32 `[B, Hkv, n]`: which of its row's real tokens each head of a layer holds, ascending, then -1."""
+        layer = self.layers[layer_idx]
+        if not isinstance(layer, CompressedLayer) or layer.pages is None:
+            raise ValueError(f"layer {layer_idx} has a sliding window, or has had no tokens yet")
+        return layer.pages.kept_positions()
+
+    @property
+    def device_bytes(self) -> int:
+        """Of the pages for keys and values, sliding-window layers apart."""
+        pools = [layer.pages for layer in self.layers if isinstance(layer, CompressedLayer)]
+        return sum(pages.k.nbytes + pages.v.nbytes for pages in pools if pages is not None)
+
+
+@dataclass
+class Schedule:
+    """The rounds of the current forward pass, which the first layer works out for all."""
+
+    span: tuple[int, int] | None = None  # the tokens before the pass, and in it
+    rounds: list[Round] = field(default_factory=list)
+
+
+class CompressedLayer(CacheLayerMixin):
+    is_sliding, is_croppable, supports_early_init = False, False, False
+
+    def __init__(self, policy: Policy, schedule: Schedule) -> None:
+        super().__init__()
+        self.policy, self.schedule = policy, schedule
+        self.reset()
+
+    def reset(self) -> None:
+        self.pages: HeadPages | None = None
+        self.queries: Tensor | None = None  # [B, n, H, D], each row's latest, aligned right
+        self.counts: list[int] = []  # each row's real tokens so far
+        self.tokens, self.is_initialized, self.schedule.span = 0, False, None
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        k, v = key_states.transpose(1, 2), value_states.transpose(1, 2)
+        self.pages = HeadPages(k, v, self.policy.budget, self.policy.chunk, self.policy.adaptive)
+        self.counts, self.is_initialized = [0] * len(k), True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Stored, Stored]:
+        """The tokens are stored as they are attended to."""
+        if self.pages is None:
+            self.lazy_initialization(key_states, value_states)
+        assert self.pages is not None
+        k, v = (x.detach().transpose(1, 2).to(self.pages.k.dtype) for x in (key_states, value_states))
+        expected = self.pages.rows, k.shape[1], self.pages.heads, self.pages.k.shape[3]
+        check.shape("the new keys", k, expected, "the rows and heads that the cache holds")
+        stored = Stored(functools.partial(self._attend, self.pages, k, v))
+        return stored, stored
+
+    def _attend(
+        self, pages: HeadPages, k: Tensor, v: Tensor, module: Any, query: Tensor, seen: Visibility, **options: Any
+    ) -> Tensor:
+        _stored.check_visibility(seen, NAME)
+        q, tokens, policy = query.detach().to(k.dtype), query.shape[1], self.policy
+        if self.schedule.span != (self.tokens, tokens):
+            real = _rounds.real_tokens(seen, tokens, self.tokens + tokens, NAME)
+            self.schedule.rounds = _rounds.plan(real, tokens, self.counts, policy.budget, policy.chunk)
+            self.schedule.span = self.tokens, tokens
+        # One spare token takes what is computed for padding.
+        out = query.new_zeros(len(q), tokens + 1, q.shape[2], v.shape[3])
+        with torch.no_grad():
+            for counts, full, index in self.schedule.rounds:
+                place, real = (slice(None), index), None
+                if isinstance(index, Tensor):
+                    index = index.to(q.device)
+                    place, real = (torch.arange(len(q), device=q.device)[:, None], index), index >= 0
+                pages.append(k[place], v[place], real)
+                out[place] = pages.attend(q[place], **options).to(out.dtype)
+                self._remember(q[place], counts, real)
+                for row in full:
+                    recent = self.queries
+                    evict(policy, pages, row, module, None if recent is None else recent[row, -self.counts[row] :])
+        self.tokens += tokens
+        out = out[:, :tokens].contiguous()
+        _dispatch.refuse_gradients([out], [query])
+        return out
+
+    def _remember(self, q: Tensor, counts: list[int], real: Tensor | None) -> None:
+        self.counts = [sum(pair) for pair in zip(self.counts, counts, strict=True)]
+        size = self.policy.press.recent_queries
+        if size:
+            earlier = q.new_zeros(len(q), size, *q.shape[2:]) if self.queries is None else self.queries
+            joined = torch.cat([earlier, q[:, -size:]], 1)
+            if real is not None:
+                is_real = torch.nn.functional.pad(real[:, -size:], (size, 0), value=True).to(torch.int8)
+                joined = joined.take_along_dim(is_real.argsort(dim=1, stable=True)[..., None, None], 1)
+            self.queries = joined[:, -size:]
+
+    def get_seq_length(self) -> int:
+        """The tokens that the layer has seen, so that later ones get their uncompressed positions."""
+        return self.tokens
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.tokens + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise NotImplementedError(f"{NAME} cannot take tokens back, as assisted generation needs")
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.pages is not None:
+            rows = torch.arange(self.pages.rows, device=self.pages.k.device)[
+                torch.as_tensor(indices).to(self.pages.k.device)
+            ]
+            self.pages.select_rows(rows)
+            self.counts = [self.counts[row] for row in rows.tolist()]
+            self.queries = None if self.queries is None else self.queries[rows]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.counts), device="cpu").repeat_interleave(repeats))

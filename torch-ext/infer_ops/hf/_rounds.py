@@ -1,0 +1,55 @@
+"""Cuts a forward pass at the points where a row's cache fills up.
+
+Those depend only on how many real tokens the row has had, so neither its batch nor the sizes of the calls matter.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._masks import Visibility
+
+
+class Round(NamedTuple):
+    counts: list[int]  # the real tokens that each row takes
+    full: list[int]  # the rows that must then evict
+    tokens: slice | Tensor  # where those tokens are; as [B, width], they are aligned right, after entries of -1
+
+
+def real_tokens(seen: Visibility, tokens: int, keys: int, name: str) -> Tensor | None:
+    """`[B, tokens]`, False for padding among the last `tokens` of `keys`."""
+    if not seen.causal or seen.window is not None:
+        raise NotImplementedError(f"{name} serves causal attention, with padding as its only mask")
+    if seen.mask is not None:
+        return seen.mask[:, 0, 0, keys - tokens :]
+    if seen.kv_starts is None or seen.ends is None:
+        return None
+    position = torch.arange(keys - tokens, keys, device=seen.kv_starts.device)
+    return (position >= seen.kv_starts[:, None]) & (position < seen.ends[:, None])
+
+
+def plan(real: Tensor | None, tokens: int, before: list[int], budget: int, chunk: int) -> list[Round]:
+    """`before` counts each row's real tokens so far. A row is full at `budget` plus any number of chunks."""
+    totals = [tokens] * len(before) if real is None else real.sum(1).tolist()
+    order = None if real is None else real.to(torch.int8).argsort(dim=1, descending=True, stable=True)
+    unpadded, done, rounds = all(total == tokens for total in totals), [0] * len(before), []
+    while done != totals:
+        counts = [sum(pair) for pair in zip(before, done, strict=True)]
+        room = [budget + chunk - count if count < budget else chunk - (count - budget) % chunk for count in counts]
+        counts = [min(free, total - taken) for free, total, taken in zip(room, totals, done, strict=True)]
+        full = [row for row, (count, free) in enumerate(zip(counts, room, strict=True)) if count == free]
+        if unpadded and len(set(counts)) == len(set(done)) == 1:
+            rounds.append(Round(counts, full, slice(done[0], done[0] + counts[0])))
+        else:
+            rounds.append(Round(counts, full, _aligned_right(order, done, counts)))
+        done = [sum(pair) for pair in zip(done, counts, strict=True)]
+    return rounds
+
+
+def _aligned_right(order: Tensor | None, done: list[int], counts: list[int]) -> Tensor:
+    """`order` lists each row's real tokens first."""
+    first, count = (torch.tensor(x, device="cpu" if order is None else order.device)[:, None] for x in (done, counts))
+    rank = torch.arange(-max(counts), 0, device=first.device) + count
+    place = first + rank if order is None else order.gather(1, (first + rank).clamp_min(0))
+    return place.masked_fill(rank < 0, -1)

@@ -1,0 +1,176 @@
+"""Removes the padding from a batch, and puts it back."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from . import _debug, _dispatch
+from ._eager import padding as eager
+from ._launch import padding as kernels
+from ._padding import PACKED, Move
+
+MAX_TOKENS = 2**30
+TAIL_TOKEN = 2  # FastDeploy's
+
+
+class Unpadded(NamedTuple):
+    """All but `tokens` are int32."""
+
+    tokens: Tensor  # [N, ...]; 0 in the tail
+    cu_seqlens: Tensor  # [B + 1], the running sum of the lengths
+    positions: Tensor  # [N], each token's place among its row's real tokens; 0 in the tail
+    batch_ids: Tensor  # [N], each token's row; -1 in the tail
+    last_indices: Tensor  # [B], where in `tokens` each row's last token is; -1 if it is not there
+
+
+def get_padding_offset(input_ids: Tensor, seq_lens: Tensor, token_num: int) -> tuple[Tensor, ...]:
+    """FastDeploy's op: packs right-padded token ids.
+
+    Args:
+        input_ids: `[B, S]`, int64 or int32.
+        seq_lens: `[B]` or `[B, 1]`.
+        token_num: the packed length. Past the sum of the lengths come token 2 and batch id -1.
+
+    Returns:
+        The packed ids `[token_num]`, and in int32: the padding in earlier rows `[B]`, each token's row `[token_num]`,
+        and the running sum of the lengths `[B + 1]`, twice.
+    """
+    check.tensor("input_ids", input_ids, check.INDICES, dims=(2,))
+    batch, device, index = input_ids.shape[0], input_ids.device, torch.int32
+    lengths = check.vector("seq_lens", seq_lens, device, batch)
+    token_num = _check_sizes(input_ids.numel(), token_num)
+    packed, batch_ids = input_ids.new_empty(token_num), input_ids.new_empty(token_num, dtype=index)
+    offsets, sums_q = batch_ids.new_empty(batch), batch_ids.new_empty(batch + 1)
+    sums_k = torch.empty_like(sums_q)
+    _pack(Move(input_ids, packed, lengths, True, TAIL_TOKEN, False, None, batch_ids, sums_q, sums_k, offsets))
+    return packed, offsets, batch_ids, sums_q, sums_k
+
+
+def unpad(
+    x: Tensor,
+    lengths: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    padding_side: str = "right",
+    token_num: int | None = None,
+) -> Unpadded:
+    """Packs the real tokens of `x`, row after row.
+
+    Args:
+        x: `[B, S, ...]`, of any dtype.
+        lengths: `[B]` real tokens in each row.
+        mask: `[B, S]`, non-zero for real tokens, wherever they are. Give this or `lengths`.
+        padding_side: with `lengths`, "right" or "left".
+        token_num: the packed length, at least the number of real tokens. Without it they are counted, which syncs.
+    """
+    _check_data("x", x, "[batch, tokens, ...]", 2)
+    batch, width = x.shape[:2]
+    lengths, ranks, left = _layout(lengths, mask, padding_side, x.device, batch)
+    if mask is not None:
+        check.shape("mask", mask, (batch, width), "the first two dimensions of x")
+    token_num = _check_sizes(batch * width, int(lengths.clamp(0, width).sum()) if token_num is None else token_num)
+    sizes = batch + 1, token_num, token_num, batch
+    result = Unpadded(x.new_empty(token_num, *x.shape[2:]), *(x.new_empty(size, dtype=torch.int32) for size in sizes))
+    call = Move(_words(x, 2), _words(result.tokens, 1), lengths, True, 0, left, ranks, result.batch_ids)
+    call.cu_seqlens, call.positions, call.last = result.cu_seqlens, result.positions, result.last_indices
+    _pack(call)
+    _dispatch.refuse_gradients([result.tokens], [x])
+    return result
+
+
+def pad(
+    tokens: Tensor,
+    lengths: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    padding_side: str = "right",
+    width: int | None = None,
+    value: float = 0,
+) -> Tensor:
+    """The inverse of `unpad`, given the same `lengths` and `padding_side`, or the same `mask`.
+
+    Args:
+        tokens: `[N, ...]`. Those past the real ones are ignored.
+        width: S. Default: that of `mask`, or the longest of `lengths`, which syncs.
+        value: what the padding holds.
+
+    Returns:
+        `[B, S, ...]`.
+    """
+    _check_data("tokens", tokens, "[tokens, ...]", 1)
+    lengths, ranks, left = _layout(lengths, mask, padding_side, tokens.device, None)
+    if width is None:
+        width = mask.shape[1] if mask is not None else max(int(lengths.max()), 0) if len(lengths) else 0
+    batch, width = lengths.shape[0], check.integer("width", width, minimum=0)
+    if mask is not None:
+        check.shape("mask", mask, (batch, width), "since width is given")
+    _check_sizes(batch * width, tokens.shape[0])
+    padded = tokens.new_empty(batch, width, *tokens.shape[1:])
+    _unpack(Move(_words(padded, 2), _words(tokens, 1), lengths, False, _bits(value, tokens.dtype), left, ranks))
+    _dispatch.refuse_gradients([padded], [tokens])
+    return padded
+
+
+def _check_data(name: str, value: Any, meaning: str, dims: int) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dim() < dims:
+        raise ValueError(f"{name} must be {meaning}, got shape {list(value.shape)}")
+    if value.is_complex():
+        raise TypeError(f"{name} must have a real dtype, got {value.dtype}: pass torch.view_as_real({name})")
+
+
+def _check_sizes(padded_tokens: int, token_num: Any) -> int:
+    if padded_tokens > MAX_TOKENS:
+        raise ValueError(f"a padded batch holds at most {MAX_TOKENS} tokens, got {padded_tokens}")
+    return check.integer("token_num", token_num, 0, MAX_TOKENS)
+
+
+def _layout(
+    lengths: Tensor | None, mask: Tensor | None, side: str, device: torch.device, batch: int | None
+) -> tuple[Tensor, Tensor | None, bool]:
+    if (lengths is None) == (mask is None):
+        raise ValueError(f"pass lengths or mask, got {'neither' if mask is None else 'both'}")
+    if side not in ("left", "right"):
+        raise ValueError(f'padding_side must be "left" or "right", got {side!r}')
+    if mask is None:
+        return check.vector("lengths", lengths, device, batch), None, side == "left"
+    real = check.tensor("mask", mask, (torch.bool, torch.uint8, torch.int8, *check.INDICES), device, (2,)) != 0
+    return real.sum(1, dtype=torch.int32), (real.cumsum(1, dtype=torch.int32) * real).contiguous(), False
+
+
+def _words(tensor: Tensor, dims: int) -> Tensor:
+    """With one dense dimension after the first `dims`, as integers. It is a view if the tensor is contiguous."""
+    flat = tensor.detach().reshape(*tensor.shape[:dims], math.prod(tensor.shape[dims:]))
+    return check.as_words(check.unit_stride(flat))
+
+
+@torch.compiler.assume_constant_result
+def _bits(value: Any, dtype: torch.dtype) -> int:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"value must be a number, got {type(value).__name__}")
+    try:
+        element = torch.full((), value, dtype=dtype, device="cpu")
+    except (RuntimeError, OverflowError):
+        element = None
+    if element is None or not (dtype.is_floating_point or element.item() == value):
+        raise ValueError(f"value must be one that {dtype} can hold, got {value}")
+    return int(check.as_words(element))
+
+
+def _run(call: Move) -> None:
+    if _dispatch.is_debugging(call.padded):
+        name = "lengths" if call.offsets is None else "seq_lens"
+        total = int(_debug.check_range(name, call.lengths, 0, call.padded.shape[1]).sum())
+        if total > len(call.packed):
+            raise ValueError(f"there are {total} real tokens, but the packed batch has room for {len(call.packed)}")
+    (kernels if _dispatch.uses_triton(call.padded) else eager).move(call)
+
+
+# Two ops, so that each declares only what it writes.
+_pack = _dispatch.operator("pack_tokens", Move, PACKED)(_run)
+_unpack = _dispatch.operator("unpack_tokens", Move, ("padded",))(_run)

@@ -1,0 +1,187 @@
+"""Hooks a press into a model, and keeps positions and masks right while the cache is shorter than the text."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ._layers import ATTRIBUTE, Inputs, record
+
+_pressed: weakref.WeakSet[Module] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def hooked(press: Any, model: Any) -> Iterator[None]:
+    decoder, modules = _find_attention(model)
+    if decoder in _pressed:
+        raise ValueError("this model is already inside a press's block, and presses do not nest")
+    press.post_init_from_model(model)
+    hooks = Hooks(press, decoder, modules)
+    with contextlib.ExitStack() as stack:
+        _pressed.add(decoder)
+        stack.callback(_pressed.discard, decoder)
+        stack.enter_context(decoder.register_forward_pre_hook(hooks.before_model, with_kwargs=True))
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(hooks.after_attention, with_kwargs=True))
+            if not hasattr(module, "rotary_emb"):
+                stack.enter_context(_attribute(module, "rotary_emb", getattr(decoder, "rotary_emb", None)))
+        if hasattr(model, "generate") and modules:
+            stack.enter_context(_attribute(model, "generate", hooks.wrap_generate(model.generate)))
+        yield
+
+
+class Hooks:
+    def __init__(self, press: Any, decoder: Any, modules: list[Any]) -> None:
+        self.press, self.indices = press, [module.layer_idx for module in modules]
+        self.has_windows = len(modules) < len(decoder.layers)
+        self.names = list(inspect.signature(decoder.forward).parameters)
+        self.memory: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.real: Tensor | None = None  # of the current forward pass: False for padding in the layers' keys
+
+    def before_model(self, decoder: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.indices:
+            return None
+        kwargs = dict(zip(self.names, args, strict=False)) | kwargs
+        inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
+        if inputs is None:
+            return None
+        layer, tokens = self._first_layer(_cache(kwargs)), inputs.shape[1]
+        stored, past = 0 if layer is None else layer.get_seq_length(), record(layer)
+        if stored < past.kept:
+            raise NotImplementedError("a compressed cache cannot be cropped, as assisted generation does")
+        mask = _padding(kwargs.get("attention_mask"), stored + tokens, past.removed)
+        if past.kept:
+            later = inputs.new_ones(len(inputs), stored + tokens - past.kept, dtype=torch.bool)
+            earlier = later.new_ones(len(inputs), past.kept) if past.real is None else past.real.to(later.device)
+            later = later if mask is None else mask[:, past.kept - stored - tokens :].to(later.device)
+            mask = torch.cat([earlier.repeat_interleave(len(later) // len(earlier), 0), later], 1)
+        self.real = None if mask is None or bool(mask.all()) else mask
+        if self.real is not None and self.has_windows:
+            raise NotImplementedError(
+                "a press cannot line padding up for both full and sliding-window layers: use hf.CompressedCache"
+            )
+        if past.kept:
+            kwargs["attention_mask"] = self.real
+            if kwargs.get("position_ids") is None:
+                kwargs["position_ids"] = torch.arange(tokens, device=inputs.device)[None] + (stored + past.removed)
+        return (), kwargs
+
+    @torch.no_grad()
+    def after_attention(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        cache = _cache(kwargs)
+        if cache is None:
+            return
+        layer, hidden_states = cache.layers[module.layer_idx], args[0] if args else kwargs["hidden_states"]
+        tokens = hidden_states.shape[1]
+        attentions = output[1] if isinstance(output[1], Tensor) and output[1].dim() == 4 else None
+        inputs = Inputs(
+            hidden_states, attentions, kwargs, self.real, None if self.real is None else self.real[:, -tokens:]
+        )
+        self.press._after_attention(module, layer, inputs, layer.get_seq_length() == tokens, self.memory)
+
+    def wrap_generate(self, generate: Any) -> Any:
+        """`generate` takes a cache's length for the tokens that it has seen, and would feed the rest again."""
+
+        @functools.wraps(generate)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            cache = _cache(kwargs)
+            if cache is None or not record(self._first_layer(cache)).removed:
+                return generate(*args, **kwargs)
+            layers = cache.layers
+            with (
+                _attribute(cache, "get_query_offset", lambda layer_idx=0: layers[layer_idx].get_seq_length()),
+                _attribute(cache, "get_seq_length", lambda layer_idx=0: _seen(layers[layer_idx])),
+            ):
+                return generate(*args, **kwargs)
+
+        return wrapped
+
+    def _first_layer(self, cache: Any) -> Any:
+        """The first layer that the press works on, if it exists yet. An emptied cache loses its records."""
+        from transformers.cache_utils import DynamicLayer
+
+        if cache is None:
+            return None
+        layers = getattr(cache, "layers", None)
+        if layers is None or getattr(cache, "offloading", False):
+            raise NotImplementedError(f"a press needs a DynamicCache without offloading, got {type(cache).__name__}")
+        if self.has_windows and getattr(cache, "layer_class_to_replicate", None) is not None:
+            raise ValueError("this model has sliding-window layers, so pass DynamicCache(config=model.config)")
+        own = [layers[index] for index in self.indices if index < len(layers)]
+        for layer in own:
+            if type(layer) is not DynamicLayer:
+                raise NotImplementedError(
+                    f"a press needs a DynamicCache, got {type(cache).__name__} with a {type(layer).__name__}"
+                )
+            if layer.get_seq_length() == 0:
+                vars(layer).pop(ATTRIBUTE, None)
+                self.memory.pop(layer, None)
+        return own[0] if own else None
+
+
+def _find_attention(model: Any) -> tuple[Any, list[Any]]:
+    """The decoder, and the attention of each of its layers that has no window."""
+    from transformers import DynamicCache
+    from transformers.cache_utils import DynamicLayer
+
+    if not isinstance(model, Module) or not hasattr(model, "config"):
+        raise TypeError(f"a press takes a transformers model, got {type(model).__name__}")
+    decoder = model
+    while not hasattr(decoder, "layers") and (inner := _inner(decoder)) is not None:
+        decoder = inner
+    modules: list[Any] = [getattr(layer, "self_attn", None) for layer in getattr(decoder, "layers", [None])]
+    if model.config.is_encoder_decoder or not all(hasattr(module, "layer_idx") for module in modules):
+        raise NotImplementedError(
+            f"a press needs a decoder whose layers each have a `self_attn`, and {type(model).__name__} has none"
+        )
+    if any(getattr(module, "is_kv_shared_layer", False) for module in modules):
+        raise NotImplementedError(f"{type(model).__name__} shares keys between layers, which a press cannot follow")
+    kinds = DynamicCache(config=model.config).layers
+    full = [module for module in modules if type(kinds[module.layer_idx]) is DynamicLayer]
+    if not full:
+        warnings.warn(f"no layer of {type(model).__name__} has full attention, so the press does nothing", stacklevel=4)
+    return decoder, full
+
+
+def _inner(module: Module) -> Module | None:
+    return next(
+        (getattr(module, name) for name in ("model", "language_model", "decoder") if hasattr(module, name)), None
+    )
+
+
+def _cache(kwargs: dict[str, Any]) -> Any:
+    return kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
+
+
+def _seen(layer: Any) -> int:
+    return layer.get_seq_length() + record(layer).removed
+
+
+def _padding(mask: Any, keys: int, removed: int) -> Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        raise NotImplementedError("a press takes only a two-dimensional attention_mask")
+    if mask.shape[1] not in (keys + removed, keys):
+        raise ValueError(f"attention_mask must cover all {keys + removed} tokens so far, got {mask.shape[1]}")
+    return mask.bool()
+
+
+@contextlib.contextmanager
+def _attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set on the instance itself, so that a module does not adopt another as its child."""
+    own = vars(owner)
+    earlier = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(earlier)

@@ -1,0 +1,77 @@
+"""Scores for `compress_kv`: fp32 `[B, Hkv, S]`, higher for keys that are worth more.
+
+`k` is `[B, S, Hkv, D]`, or a paged cache with `page_table`; S is then all that the table addresses. `kv_starts` and
+`kv_lens` are as for `compress_kv`. fp8 keys are scored as they are stored, without their scale.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from . import _core
+from ._compression import DIFFERENCE, MASS, NORM, Scoring
+from ._core import compression
+
+__all__ = ["attention_mass", "key_difference", "key_norm"]
+
+_MAX_MASS_DIM = 256
+
+
+def key_norm(
+    k: Tensor, *, kv_starts: Tensor | None = None, kv_lens: Tensor | None = None, page_table: Tensor | None = None
+) -> Tensor:
+    """Each key's Euclidean norm, negated. Keys outside the lengths get -inf."""
+    return _run(_start(NORM, k, page_table, kv_starts, kv_lens))
+
+
+def key_difference(
+    k: Tensor, *, kv_starts: Tensor | None = None, kv_lens: Tensor | None = None, page_table: Tensor | None = None
+) -> Tensor:
+    """Each key's cosine to the mean of its head's unit-length keys, negated. Keys outside the lengths get -inf."""
+    return _run(_start(DIFFERENCE, k, page_table, kv_starts, kv_lens))
+
+
+def attention_mass(
+    q: Tensor,
+    k: Tensor,
+    lse: Tensor,
+    *,
+    causal: bool = False,
+    kv_starts: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """The attention weight that each key receives, summed over the queries and the heads of its group.
+
+    Args:
+        q: `[B, T, H, D]`, with D at most 256.
+        lse: `[B, T, H]`, from `attention` or `paged_attention` with the same options. A query whose LSE is -inf
+            adds nothing, which is how to leave out padding.
+    """
+    call = _start(MASS, k, page_table, kv_starts, kv_lens)
+    check.tensor("q", q, check.FLOATS, k.device, (4,))
+    check.shape("q", q, (call.out.shape[0], *q.shape[1:]), "one row for each sequence of k")
+    if q.shape[3] > _MAX_MASS_DIM:
+        raise ValueError(f"attention_mass takes a head dim of at most {_MAX_MASS_DIM}, got {q.shape[3]}")
+    check.shape("lse", check.tensor("lse", lse, (torch.float32,), k.device), q.shape[:3], "that of q without its dim")
+    no_rows = call.k.new_empty(0, 0, *call.k.shape[2:])
+    problem = _core.dense(q[:0], no_rows, no_rows, scale=scale)
+    _core.set_window(problem, causal, window)
+    _core.set_biases(problem, softcap)
+    call.q, call.lse = check.unit_stride(q.detach()), lse.detach().contiguous()
+    call.scale, call.softcap, call.left, call.right = problem.scale, problem.softcap, problem.left, problem.right
+    return _run(call)
+
+
+def _start(kind: int, k: Tensor, table: Tensor | None, kv_starts: Tensor | None, kv_lens: Tensor | None) -> Scoring:
+    keys = compression.keys(k, table, kv_starts, kv_lens)
+    out = k.new_empty(keys.batch, k.shape[-2], keys.capacity, dtype=torch.float32)
+    return Scoring(out, keys.k, keys.page_table, keys.kv_starts, keys.kv_lens, kind)
+
+
+def _run(call: Scoring) -> Tensor:
+    compression.score(call)
+    return call.out
