@@ -37,7 +37,7 @@ def passages(tokenizer: Any, count: int, tokens: int) -> list[list[int]]:
 
 
 def outcomes(ops: Any, model: Any, context: list[int], later: list[int], scored: int) -> Outcomes:
-    """For each method and share: the loss of the last `scored` tokens of `later`, and whether each was the top choice."""
+    """By method and share: the loss of the last `scored` tokens of `later`, and whether each was the top choice."""
     keyword, result = cache_keyword(model), {}
     ids, following = (torch.tensor([tokens], device=model.device) for tokens in (context, later))
     positions = torch.arange(CONTEXT, CONTEXT + len(later), device=model.device)[None]

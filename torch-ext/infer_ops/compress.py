@@ -72,13 +72,12 @@ def compress_kv(
         check.writable("v", v)
 
     compression.select(call)
-    move = Compaction(
-        *(_allocate(x, batch, keep) for x in (keys.k, values)), keys.k, values, keys.page_table, positions
-    )
+    kept_k, kept_v = (_allocate(x, batch, keep) for x in (keys.k, values))
+    move = Compaction(kept_k, kept_v, keys.k, values, keys.page_table, positions)
     compression.gather(move)
     if page_table is None:
-        _dispatch.refuse_gradients((move.kept_k, move.kept_v), (k, v))
-        return Compressed(move.kept_k, move.kept_v, positions, lengths, None)
+        _dispatch.refuse_gradients((kept_k, kept_v), (k, v))
+        return Compressed(kept_k, kept_v, positions, lengths, None)
     # Through a copy, since one program's target is another's source.
     compression.scatter(dataclasses.replace(move, back=True))
     assert keys.kv_lens is not None

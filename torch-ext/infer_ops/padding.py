@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -154,7 +154,7 @@ def _bits(value: Any, dtype: torch.dtype) -> int:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"value must be a number, got {type(value).__name__}")
     try:
-        element = torch.full((), value, dtype=dtype, device="cpu")
+        element = torch.full((), cast(float, value), dtype=dtype, device="cpu")
     except (RuntimeError, OverflowError):
         element = None
     if element is None or not (dtype.is_floating_point or element.item() == value):

@@ -130,7 +130,8 @@ class CompressedLayer(CacheLayerMixin):
         out = query.new_zeros(len(q), tokens + 1, q.shape[2], v.shape[3])
         with torch.no_grad():
             for counts, full, index in self.schedule.rounds:
-                place, real = (slice(None), index), None
+                place: tuple[Any, Any] = slice(None), index
+                real = None
                 if isinstance(index, Tensor):
                     index = index.to(q.device)
                     place, real = (torch.arange(len(q), device=q.device)[:, None], index), index >= 0

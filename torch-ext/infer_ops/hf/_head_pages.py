@@ -40,7 +40,8 @@ class HeadPages:
         else:
             chosen = real[:, None].expand_as(slots)
             self.positions.view(-1)[slots[chosen]], slots = positions[chosen], slots.masked_fill(~chosen, -1)
-        write_kv(*(x.transpose(1, 2).flatten(0, 1)[:, :, None] for x in (k, v)), self.k, self.v, slots.flatten(0, 1))
+        k_rows, v_rows = (x.transpose(1, 2).flatten(0, 1)[:, :, None] for x in (k, v))
+        write_kv(k_rows, v_rows, self.k, self.v, slots.flatten(0, 1))
         added = k.shape[1] if real is None else real.sum(1, keepdim=True, dtype=torch.int32)
         self.lengths, self.counts = self.lengths + added, self.counts + added
 
@@ -60,7 +61,7 @@ class HeadPages:
         pages = self.table[row, heads, : ceil_div(length, PAGE_SIZE)]
         return [x[pages].flatten(1, 3)[None, :, :length] for x in (self.k, self.v)]
 
-    def evict(self, row: int, scores: Tensor, counts: list[int], **protection: int) -> None:
+    def evict(self, row: int, scores: Tensor, counts: list[int], **protection: Any) -> None:
         """Keeps `counts[head]` tokens of each head, by `scores [Hkv, n]`."""
         uneven = len(set(counts)) > 1
         result = compress_kv(

@@ -62,7 +62,7 @@ def _compress_row(compress: Callable[..., Any], module: Module, layer: Any, inpu
     keys, values = layer.keys[row, :, real][None], layer.values[row, :, real][None]
     if keys.shape[2] == 0:
         return keys, values
-    kwargs = inputs.kwargs | {"hidden_states": own(inputs.hidden_states), "attention_mask": None}
+    kwargs: Any = dict(inputs.kwargs, hidden_states=own(inputs.hidden_states), attention_mask=None)
     if kwargs.get("position_ids") is not None:
         kwargs["position_ids"] = own(kwargs["position_ids"])
     if kwargs.get("position_embeddings") is not None:

@@ -107,9 +107,8 @@ class DecodingPress(Press):
             memory[layer] = calls + 1, buffer
             return
         hidden_states, real, *rotation = buffer
-        kwargs = inputs.kwargs | {"hidden_states": hidden_states, "position_embeddings": tuple(rotation) or None}
+        kwargs: Any = dict(inputs.kwargs, hidden_states=hidden_states, position_embeddings=tuple(rotation) or None)
         if kwargs.get("position_ids") is not None:
-            kwargs["position_ids"] = kwargs["position_ids"][..., -1:] + torch.arange(
-                1 - real.shape[1], 1, device=real.device
-            )
+            back = torch.arange(1 - real.shape[1], 1, device=real.device)
+            kwargs["position_ids"] = kwargs["position_ids"][..., -1:] + back
         compress_layer(self.compress, module, layer, Inputs(hidden_states, None, kwargs, inputs.real, real))

@@ -105,7 +105,7 @@ def mass(
     first = tl.minimum(tl.maximum(block * SPEC.keys - prefix - right, 0), tokens)
     after = tl.maximum(tl.minimum(block * SPEC.keys + SPEC.keys - prefix, tokens - left) + left, 0)
     after = tl.where(block * SPEC.keys < end, after, 0)
-    sums = tl.zeros([SPEC.keys, ROWS], tl.float32)
+    sums = tl.zeros([ROWS, ROWS], tl.float32)
     for start in range(first * GROUP, after * GROUP, ROWS):
         pair = start + tl.arange(0, ROWS)
         token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
