@@ -52,7 +52,7 @@ def compare(name: str, ours: Tensor, theirs: Tensor) -> str:
     for x in ours, theirs:
         x[..., PINNED.get(name, slice(0))] = 0
     error = ((ours - theirs).abs().amax(-1) / theirs.abs().amax(-1).clamp_min(1e-30)).max()
-    return f"| {name} | {error:.0e} | {shared:.2%} |"
+    return f"| {name} | {f'{error:.0e}' if theirs.any() else 'not comparable'} | {shared:.2%} |"
 
 
 def main() -> None:

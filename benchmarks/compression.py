@@ -67,20 +67,19 @@ def padding(ops: Any) -> str:
 
 def compressed_cache(ops: Any) -> str:
     """`CompressedCache` with Llama-3-8B's shape and random weights, under a budget of 8k"""
-    config, name, rows = llama.model().config, ops.hf.register(), []
+    from transformers import DynamicCache
+
+    make, name = functools.partial(ops.hf.CompressedCache, llama.model().config, 8192), ops.hf.register()
     for adaptive in False, True:
-        llama.forward(name, ops.hf.CompressedCache(config, 8192, adaptive=adaptive), llama.prompt(10241), 2048)
-    for tokens, adaptive in (2**18, False), (2**15, False), (2**15, True):
-        cells = _run_prompt(name, ops.hf.CompressedCache(config, 8192, adaptive=adaptive), tokens)
-        rows.append([f"{tokens // 1024}k{', adaptive' * adaptive}", *cells])
-    heading = [
-        "Prompt",
-        "Prefill (s)",
-        "Peak beyond the weights (GiB)",
-        "KV (GiB)",
-        "Uncompressed KV (GiB)",
-        "ms a token",
-    ]
+        llama.forward(name, make(adaptive=adaptive), llama.prompt(10241), 2048)
+    runs = {
+        "256k": (2**18, make),
+        "32k": (2**15, make),
+        "32k, adaptive": (2**15, functools.partial(make, adaptive=True)),
+        "32k, uncompressed": (2**15, DynamicCache),
+    }
+    rows = [[label, *_run_prompt(name, cache(), tokens)] for label, (tokens, cache) in runs.items()]
+    heading = ["Prompt", "Prefill (s)", "Peak beyond the weights (GiB)", "ms a token", "ms a step at batch 8"]
     return markdown([heading, *rows])
 
 
@@ -89,7 +88,12 @@ def _run_prompt(attention: str, cache: Any, tokens: int) -> list[str]:
     prefill = functools.partial(llama.forward, attention, cache, ids, 4096)
     ms = timing.wall({"": lambda: outcomes.append(timing.peak_bytes(prefill))}, 1)[""]
     ((logits, peak),) = outcomes
-    assert logits.isfinite().all() and int((cache.kept_positions(31) >= 0).sum()) == 8 * 8192
-    step = timing.wall({"": functools.partial(llama.forward, attention, cache, ids[:, :1])}, 7)[""]
-    sizes = peak, cache.device_bytes, tokens * 32 * 2 * 8 * 128 * 2
-    return [f"{ms / 1000:.1f}", *(f"{size / 2**30:.2f}" for size in sizes), f"{step:.0f}"]
+    assert logits.isfinite().all() and cache.get_seq_length() == tokens
+    if hasattr(cache, "kept_positions"):
+        assert int((cache.kept_positions(31) >= 0).sum()) == 8 * 8192
+    steps = []
+    for batch in 1, 8:
+        cache.batch_repeat_interleave(batch)
+        step = functools.partial(llama.forward, attention, cache, ids[:, :1].expand(batch, 1))
+        steps.append(f"{timing.wall({'': step}, 7)['']:.0f}")
+    return [f"{ms / 1000:.1f}", f"{peak / 2**30:.2f}", *steps]

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
+PAGES = "attention", "sampling", "offload", "padding", "compression"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/sampling.md", "docs/offload.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples_run(ops, repo_id, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples

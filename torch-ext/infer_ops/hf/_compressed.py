@@ -126,24 +126,30 @@ class CompressedLayer(CacheLayerMixin):
             real = _rounds.real_tokens(seen, tokens, self.tokens + tokens, NAME)
             self.schedule.rounds = _rounds.plan(real, tokens, self.counts, policy.budget, policy.chunk)
             self.schedule.span = self.tokens, tokens
-        # One spare token takes what is computed for padding.
-        out = query.new_zeros(len(q), tokens + 1, q.shape[2], v.shape[3])
+        rounds = self.schedule.rounds
         with torch.no_grad():
-            for counts, full, index in self.schedule.rounds:
-                place: tuple[Any, Any] = slice(None), index
-                real = None
-                if isinstance(index, Tensor):
-                    index = index.to(q.device)
-                    place, real = (torch.arange(len(q), device=q.device)[:, None], index), index >= 0
-                pages.append(k[place], v[place], real)
-                out[place] = pages.attend(q[place], **options).to(out.dtype)
-                self._remember(q[place], counts, real)
-                for row in full:
-                    recent = self.queries
-                    evict(policy, pages, row, module, None if recent is None else recent[row, -self.counts[row] :])
-        self.tokens += tokens
-        out = out[:, :tokens].contiguous()
+            if len(rounds) == 1 and isinstance(rounds[0].tokens, slice):
+                out = self._take(pages, rounds[0], q, k, v, None, module, options).to(query.dtype)
+            else:
+                out = query.new_zeros(len(q), tokens + 1, q.shape[2], v.shape[3])  # the spare token is for padding
+                for each in rounds:
+                    place, real = _rounds.select(each, len(q), q.device)
+                    out[place] = self._take(pages, each, q[place], k[place], v[place], real, module, options).to(out)
+                out = out[:, :tokens]
+        self.tokens, out = self.tokens + tokens, out.contiguous()
         _dispatch.refuse_gradients([out], [query])
+        return out
+
+    def _take(
+        self, pages: HeadPages, each: Round, q: Tensor, k: Tensor, v: Tensor, real: Any, module: Any, options: Any
+    ) -> Tensor:
+        """Stores a round's tokens, attends, and then evicts from the rows that are full."""
+        pages.append(k, v, real)
+        out = pages.attend(q, **options)
+        self._remember(q, each.counts, real)
+        for row in each.full:
+            recent = None if self.queries is None else self.queries[row, -self.counts[row] :]
+            evict(self.policy, pages, row, self.counts[row], module, recent)
         return out
 
     def _remember(self, q: Tensor, counts: list[int], real: Tensor | None) -> None:
@@ -173,9 +179,8 @@ class CompressedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.pages is not None:
-            rows = torch.arange(self.pages.rows, device=self.pages.k.device)[
-                torch.as_tensor(indices).to(self.pages.k.device)
-            ]
+            device = self.pages.k.device
+            rows = torch.arange(self.pages.rows, device=device)[torch.as_tensor(indices, device=device)]
             self.pages.select_rows(rows)
             self.counts = [self.counts[row] for row in rows.tolist()]
             self.queries = None if self.queries is None else self.queries[rows]

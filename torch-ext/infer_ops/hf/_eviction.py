@@ -23,8 +23,8 @@ class Policy(NamedTuple):
     protect_last: int
 
 
-def evict(policy: Policy, pages: HeadPages, row: int, module: Any, queries: Tensor | None) -> None:
-    """`queries [n, H, D]` are the row's latest."""
+def evict(policy: Policy, pages: HeadPages, row: int, seen: int, module: Any, queries: Tensor | None) -> None:
+    """The row has had `seen` real tokens, and `queries [n, H, D]` are its latest."""
     protection = {"protect_first": policy.protect_first, "protect_last": policy.protect_last}
     by_head = None if queries is None else queries.transpose(0, 1).unflatten(0, (pages.heads, -1))
 
@@ -33,14 +33,13 @@ def evict(policy: Policy, pages: HeadPages, row: int, module: Any, queries: Tens
         return policy.press._scores(module, None, *pages.read(row, heads, length), None, kwargs)[0]
 
     if not policy.adaptive:
-        pages.evict(row, score(slice(None), policy.budget + policy.chunk), [policy.budget] * pages.heads, **protection)
-        return
-    lengths = pages.lengths[row].tolist()
-    each = [score(slice(head, head + 1), length)[0] for head, length in enumerate(lengths)]
-    scores = torch.nn.utils.rnn.pad_sequence(each, batch_first=True)
-    counts = _share_out(policy.budget, scores, pages.lengths[row], protection)
-    pages.evict(row, scores, counts, **protection)
-    pages.deal(row, counts)
+        scores, counts = score(slice(None), policy.budget + policy.chunk), [policy.budget] * pages.heads
+    else:
+        lengths = pages.lengths[row, :, 0]
+        each = [score(slice(head, head + 1), length)[0] for head, length in enumerate(lengths.tolist())]
+        scores = torch.nn.utils.rnn.pad_sequence(each, batch_first=True)
+        counts = _share_out(policy.budget, scores, lengths, protection)
+    pages.evict(row, scores, counts, seen, **protection)
 
 
 def _share_out(budget: int, scores: Tensor, lengths: Tensor, protection: dict[str, int]) -> list[int]:

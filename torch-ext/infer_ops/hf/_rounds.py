@@ -3,7 +3,7 @@
 Those depend only on how many real tokens the row has had, so neither its batch nor the sizes of the calls matter.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,14 @@ def plan(real: Tensor | None, tokens: int, before: list[int], budget: int, chunk
             rounds.append(Round(counts, full, _aligned_right(order, done, counts)))
         done = [sum(pair) for pair in zip(done, counts, strict=True)]
     return rounds
+
+
+def select(each: Round, rows: int, device: torch.device) -> tuple[Any, Tensor | None]:
+    """The index of a round's tokens in a `[B, tokens, ...]` tensor, and which of them are real, unless all are."""
+    if isinstance(each.tokens, slice):
+        return (slice(None), each.tokens), None
+    tokens = each.tokens.to(device)
+    return (torch.arange(rows, device=device)[:, None], tokens), tokens >= 0
 
 
 def _aligned_right(order: Tensor | None, done: list[int], counts: list[int]) -> Tensor:

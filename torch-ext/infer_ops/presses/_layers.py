@@ -44,9 +44,8 @@ def compress_layer(compress: Callable[..., Any], module: Module, layer: Any, inp
             torch.cat([torch.nn.functional.pad(x, (0, 0, max(lengths) - x.shape[2], 0)) for x in part])
             for part in zip(*rows, strict=True)
         )
-        real = torch.tensor(lengths, device=keys.device)[:, None] >= torch.arange(
-            max(lengths), 0, -1, device=keys.device
-        )
+        from_end = torch.arange(max(lengths), 0, -1, device=keys.device)
+        real = torch.tensor(lengths, device=keys.device)[:, None] >= from_end
     layer.keys, layer.values = keys, values
     setattr(layer, ATTRIBUTE, Record(record(layer).removed + before - keys.shape[2], keys.shape[2], real))
 
