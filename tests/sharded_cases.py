@@ -45,6 +45,8 @@ def errors(ops, rank, ranks):
     q = filled([0], DEVICE)
     with pytest.raises(ValueError, match="window must be at least 1" if rank == 1 else "rank 1 refused"):
         ops.sharded_attention(q, q, q, window=0 if rank == 1 else 1)
+    with pytest.raises((TypeError, ValueError), match="q must" if rank == 1 else "rank 1 refused"):
+        ops.sharded_attention(q.double() if rank == 1 else q, q, q)
     with pytest.raises(ValueError, match=r"rank 0 has \[1, 1, 1, 16, 16\] and rank 1 \[1, 2, 1, 16, 16\]"):
         ops.sharded_attention(q.repeat(rank + 1, 1, 1), q, q)
     with pytest.raises(ValueError, match="the same causal and window"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reference
-from batches import Batch, filled, ints, poison
+from batches import Batch, filled, ints, poison, running_sum
 
 GPU = torch.device("cuda")
 pytestmark = [
@@ -48,6 +48,79 @@ def test_sinks_and_an_fp32_output(ops):
     batch.check(batch.packed(ops, causal=True, sinks=sinks, out_dtype=torch.float32), True, sinks=sinks)
 
 
+RAGGED = [(300, 1300), (1, 513), (0, 40), (129, 0), (64, 191), (200, 65), (128, 256), (63, 63)]
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("layout", ["packed", "paged"])
+def test_head_dims(ops, dims, layout):
+    batch = Batch(GPU, RAGGED, (4, 2), dims, torch.bfloat16)
+    for causal in False, True:
+        batch.check(getattr(batch, layout)(ops, causal=causal, num_splits=1), causal)
+
+
+@pytest.mark.parametrize("page_size", [1, 24, 256])
+def test_pages(ops, page_size):
+    batch = Batch(GPU, RAGGED, (4, 2), (128, 128))
+    for causal in False, True:
+        batch.check(batch.paged(ops, page_size, causal, num_splits=1), causal)
+
+
+@pytest.mark.parametrize("page_size", [16, 128])
+def test_pages_outside_the_pool_read_as_zeros(ops, page_size):
+    batch = Batch(GPU, [(128, 512)], (4, 2), (128, 128))
+    k, v, table, lengths = batch.pages(page_size)
+    table = table.long()
+    table[0, 1], table[0, 2] = -1, 2**32 + 1
+    batch.k[0][page_size : 3 * page_size] = batch.v[0][page_size : 3 * page_size] = 0
+    batch.check([x[0] for x in ops.paged_attention(batch.q[0][None], k, v, table, lengths, return_lse=True)], True)
+
+
+@pytest.mark.parametrize(
+    "layout, dim, cap", [("padded", 128, None), ("paged", 128, None), ("paged", 256, 3.0), ("packed", 64, 50.0)]
+)
+def test_windows_with_a_cap_and_sinks(ops, layout, dim, cap):
+    batch = Batch(GPU, RAGGED, (4, 2), (dim, dim))
+    options = {"softcap": cap, "sinks": batch.randn(4)}
+    for causal, window in (True, 1), (True, 128), (True, 500), (False, 70), (False, 5000):
+        batch.check(
+            getattr(batch, layout)(ops, causal=causal, window=window, num_splits=1, **options),
+            causal,
+            window,
+            **options,
+        )
+
+
+@pytest.mark.parametrize("layout", ["padded", "paged"])
+def test_keys_before_every_window_are_not_read(ops, layout):
+    batch = Batch(GPU, [(200, 1000), (130, 777)], (4, 2), (128, 128))
+    options = {"causal": True, "window": 100, "sinks": batch.randn(4), "num_splits": 1}
+    expected = getattr(batch, layout)(ops, **options)
+    for q, k, v in zip(batch.q, batch.k, batch.v, strict=True):
+        k[: -len(q) - 99] = v[: -len(q) - 99] = torch.nan
+    assert all(map(torch.equal, getattr(batch, layout)(ops, **options), expected))
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_extend_reads_the_pool_and_then_the_fresh_keys(ops, window):
+    batch = Batch(GPU, [(300, 1300), (1, 513), (0, 40), (200, 200), (128, 256)], (4, 2), (128, 128))
+    k, v, table, _ = batch.pages(1)
+    spans = [
+        own[:keys].split([keys - new, new]) for own, new, keys in zip(table, batch.q_lens, batch.kv_lens, strict=True)
+    ]
+    cached, fresh = (torch.cat(parts) for parts in zip(*spans, strict=True))
+    q = torch.cat([*batch.q, batch.q[0]])  # the last 300 belong to no request
+    fresh_k, fresh_v = (torch.cat([x[fresh, 0], poison((300, 2, 128), q.dtype, GPU)]) for x in (k, v))
+    k[fresh], v[fresh], out = torch.nan, torch.nan, torch.full_like(q, 7)
+    sums = running_sum(batch.q_lens, GPU), running_sum([len(own) for own, _ in spans], GPU)
+    reach = {"sliding_window_size": window - 1} if window else {}
+    ops.extend_attention_fwd(q, fresh_k, fresh_v, out, k[:, 0], v[:, 0], *sums, cached, None, True, None, 300, **reach)
+    for index, own in enumerate(out[:-300].split(batch.q_lens)):
+        visible = reference.band(len(own), batch.kv_lens[index], window and window - 1, 0)
+        reference.check(own, None, batch.q[index], batch.k[index], batch.v[index], visible=visible)
+    assert (out[-300:] == 7).all()
+
+
 def test_one_sequence_whose_length_is_on_the_device(ops):
     batch = Batch(GPU, [(1500, 1700)], (32, 8), (128, 128))
     batch.check(batch.padded(ops, causal=True), True)
@@ -87,6 +160,8 @@ def test_repeated_runs_give_the_same_bits(ops):
     batch = Batch(GPU, [(4096, 4096)], (32, 8), (128, 128), torch.bfloat16)
     first, *others = (ops.attention(*batch.q, *batch.k, *batch.v, causal=True) for _ in range(50))
     assert all(torch.equal(first, other) for other in others)
+    pages = batch.pages(1)
+    assert all(torch.equal(first, ops.paged_attention(batch.q[0][None], *pages)[0]) for _ in range(50))
 
 
 def test_a_padded_transformers_batch(ops):

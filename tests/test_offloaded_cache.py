@@ -82,7 +82,9 @@ def test_copy_crop_and_reset(ops):
         torch.testing.assert_close(logits, expected[:, first:], rtol=5e-4, atol=5e-4)
 
     model(IDS[:, :120], **{CACHE: cache})
-    check(copy.deepcopy(cache), 120)
+    twin = copy.deepcopy(cache)
+    assert twin.layers[0].host.pages[0][0].is_pinned() == (BEST == "cuda")
+    check(twin, 120)
     for kept in 120, 30:
         model(IDS.flip(1)[:, :30], **{CACHE: cache})
         cache.crop(kept - cache.get_seq_length())

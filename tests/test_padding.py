@@ -19,6 +19,11 @@ def listed(results):
 
 
 @pytest.mark.kernels_ci
+def test_token_num_may_be_a_tensor(ops):
+    lengths = torch.tensor([1, 2])
+    assert ops.get_padding_offset(torch.arange(4).view(2, 2), lengths, lengths.sum())[0].tolist() == [0, 2, 3]
+
+
 def test_idle_rows_shift_nothing(ops, device):
     ids = torch.arange(-5, 11, device=device).view(4, 4)
     results = ops.get_padding_offset(ids, ints([[0], [3], [0], [2]], device), 5)

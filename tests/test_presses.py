@@ -147,6 +147,59 @@ def test_decoding_press_cuts_to_its_target_and_starts_each_prompt_anew(ops):
             cache = transformers.DynamicCache()
 
 
+@pytest.mark.parametrize("decoding", [False, True])
+def test_what_is_known_about_a_row_moves_with_it(ops, decoding):
+    model, mask, rows = models.tiny("llama", BEST), torch.ones_like(IDS), torch.tensor([1, 1, 0], device=BEST)
+    mask[1, :21] = 0
+    press = ops.DecodingPress(ops.SnapKVPress(0, 4, 3), 3, 16) if decoding else ops.KnormPress(0.5)
+
+    def last_logits(move):
+        cache, ids, real = transformers.DynamicCache(), IDS, mask
+        for first, end in (0, 40), (40, 41), (41, 42), (42, 43), (43, 48):
+            if first == 42 and move:
+                cache.reorder_cache(rows)
+                ids, real = IDS[rows], mask[rows]
+            logits = model(ids[:, first:end], attention_mask=real[:, :end], **{CACHE: cache}).logits
+        return logits
+
+    with press(model):
+        torch.testing.assert_close(last_logits(True), last_logits(False)[rows], rtol=5e-4, atol=5e-4)
+
+
+def test_a_reset_cache_forgets_its_compression(ops):
+    model, press = models.tiny("llama", BEST), ops.KnormPress(0.5)
+    with press(model):
+        cache = filled(model, IDS)
+    cache.reset()
+    model(IDS[:, :40], **{CACHE: cache})
+    with press(model):
+        logits = model(IDS[:, 40:], **{CACHE: cache}).logits
+    torch.testing.assert_close(logits, model(IDS).logits[:, 40:], rtol=5e-4, atol=5e-4)
+
+
+def test_looking_ahead_does_not_change_a_dynamic_rotary_embedding(ops):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = models.tiny("llama", BEST, max_position_embeddings=32, rope_parameters=rope)
+    expected = model(IDS).logits
+    with ops.ExpectedAttentionPress(0.5)(model):
+        model(IDS)
+    assert torch.equal(model(IDS).logits, expected)
+
+
+def test_a_model_that_drops_a_short_cache_sees_the_whole_length(ops):
+    model, fed = models.tiny("phi3", BEST, original_max_position_embeddings=32), []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: fed.append(ids[0].shape[1]))
+    with ops.KnormPress(0.5)(model):
+        model.generate(IDS, attention_mask=torch.ones_like(IDS), max_new_tokens=3)
+    assert fed == [48, 1, 1]
+
+
+def test_under_autocast(ops):
+    model = models.tiny("llama", BEST)
+    with torch.autocast(BEST, torch.bfloat16), ops.SnapKVPress(0.5, 4)(model):
+        assert filled(model, IDS).get_seq_length() == 24
+
+
 def test_the_model_is_left_as_it_was_even_after_an_error(ops):
     model = models.tiny("llama", BEST)
 
@@ -171,11 +224,19 @@ def test_what_is_unsupported_is_named(ops):
         with pytest.raises(NotImplementedError, match="use hf.CompressedCache"):
             hybrid(IDS, attention_mask=IDS > 9)
         cache = filled(model, IDS)
-        cache.crop(-1)
         with pytest.raises(NotImplementedError, match="cannot be cropped"):
-            model(IDS, **{CACHE: cache})
+            cache.crop(-1)
+        for option in {"prefill_chunk_size": 8}, {"assistant_model": hybrid}, {"prompt_lookup_num_tokens": 2}:
+            with pytest.raises(NotImplementedError, match=f"does not go with {next(iter(option))}"):
+                model.generate(IDS[:1], max_new_tokens=2, **option)
+        uneven = filled(model, IDS)
+        uneven.layers[1].keys = uneven.layers[1].keys[:, :, 1:]
+        with pytest.raises(NotImplementedError, match=r"equally long; got \[23, 24\]"):
+            model(IDS, **{CACHE: uneven})
         with pytest.raises(ValueError, match="do not nest"), press(model):
             pass
+    with pytest.warns(UserWarning, match="is used outside"):
+        model(IDS, **{CACHE: cache})
     with pytest.raises(NotImplementedError, match="GPT2Model has none"):
         press(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=9))).__enter__()
     with pytest.warns(UserWarning, match="the press does nothing"), press(models.tiny("mistral", BEST)):

@@ -8,6 +8,7 @@ from .merge import merge_attention
 from .offload import chunked_prefill_causal, offloaded_attention
 from .padding import Unpadded, get_padding_offset, pad, unpad
 from .presses import (
+    BasePress,
     BlockPress,
     DecodingPress,
     ExpectedAttentionPress,
@@ -24,6 +25,7 @@ from .sharded import sharded_attention
 from .speculative import verify, verify_tree
 
 __all__ = [
+    "BasePress",
     "BlockPress",
     "Compressed",
     "DecodingPress",

@@ -39,7 +39,7 @@ def compress_kv(
     Args:
         k: `[B, S, Hkv, D]`, which is left as it is. With `page_table`, a cache `[pages, page size, Hkv, D]` or
             `[slots, Hkv, D]`: the kept keys move to the front of each sequence's own pages, which no other may share.
-        v: like `k`, with a head dim of its own.
+        v: like `k`, with a head dim and a dtype of its own.
         scores: `[B, Hkv, S]`, or `[B, 1, S]` for all heads alike. With `page_table`, S must reach the longest length.
         keep: the most to keep. Protected keys count towards it.
         counts: `[B]` or `[B, Hkv]`, how many to keep in each row or head, up to `keep`.
@@ -51,7 +51,7 @@ def compress_kv(
         protected: bool, broadcastable to `[B, Hkv, S]`: further such keys.
     """
     keys = compression.keys(k, page_table, kv_starts, kv_lens)
-    values = compression.cache("v", check.tensor("v", v, (k.dtype,), k.device), page_table is not None)
+    values = compression.cache("v", check.tensor("v", v, check.FLOATS + check.FP8, k.device), page_table is not None)
     check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "that of k, with a head dim of its own")
     keep = check.integer("keep", keep, 0, compression.MAX_KEYS)
     batch, heads = keys.batch, k.shape[-2]

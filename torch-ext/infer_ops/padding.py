@@ -27,13 +27,14 @@ class Unpadded(NamedTuple):
     last_indices: Tensor  # [B], where in `tokens` each row's last token is; -1 if it is not there
 
 
-def get_padding_offset(input_ids: Tensor, seq_lens: Tensor, token_num: int) -> tuple[Tensor, ...]:
+def get_padding_offset(input_ids: Tensor, seq_lens: Tensor, token_num: int | Tensor) -> tuple[Tensor, ...]:
     """FastDeploy's op: packs right-padded token ids.
 
     Args:
         input_ids: `[B, S]`, int64 or int32.
         seq_lens: `[B]` or `[B, 1]`.
-        token_num: the packed length. Past the sum of the lengths come token 2 and batch id -1.
+        token_num: the packed length, whose reading from a GPU tensor syncs. Past the sum of the lengths come token 2
+            and batch id -1.
 
     Returns:
         The packed ids `[token_num]`, and in int32: the padding in earlier rows `[B]`, each token's row `[token_num]`,
@@ -56,7 +57,7 @@ def unpad(
     *,
     mask: Tensor | None = None,
     padding_side: str = "right",
-    token_num: int | None = None,
+    token_num: int | Tensor | None = None,
 ) -> Unpadded:
     """Packs the real tokens of `x`, row after row.
 
@@ -127,6 +128,8 @@ def _check_data(name: str, value: Any, meaning: str, dims: int) -> None:
 def _check_sizes(padded_tokens: int, token_num: Any) -> int:
     if padded_tokens > MAX_TOKENS:
         raise ValueError(f"a padded batch holds at most {MAX_TOKENS} tokens, got {padded_tokens}")
+    if isinstance(token_num, Tensor) and token_num.numel() == 1:
+        token_num = token_num.item()
     return check.integer("token_num", token_num, 0, MAX_TOKENS)
 
 

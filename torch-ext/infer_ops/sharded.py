@@ -49,8 +49,8 @@ def sharded_attention(
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("group must include the calling process")
-    check.tensor("q", q, check.FLOATS)
     try:
+        check.tensor("q", q, check.FLOATS)
         check.output_dtype(out_dtype)
         whole = _core.detached(q, k, v, q.device, scale=scale, kv_starts=kv_starts, out_dtype=torch.float32)
         _core.set_window(whole, causal, window)
@@ -58,7 +58,8 @@ def sharded_attention(
         _core.set_kv_scales(whole, k_scale, v_scale)
     except (TypeError, ValueError):
         if shard_lens is None:
-            _exchange(q.new_full((8,), -1, dtype=torch.int64), ranks, group)
+            fallback = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+            _exchange(torch.full((8,), -1, device=q.device if isinstance(q, Tensor) else fallback), ranks, group)
         raise
     own = k.shape[-3]
     lengths = _agree(whole, own, ranks, group) if shard_lens is None else _check_lengths(shard_lens, own, rank, ranks)

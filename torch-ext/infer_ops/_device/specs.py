@@ -82,12 +82,21 @@ class HopperSpec:
 
     heads: int
     group: int
+    qk_dim: int
     v_dim: int
+    panel: int  # a power of two that divides qk_dim
+    keys: int  # in a block
+    stages: int
+    consumers: int  # warpgroups, each with 64 tokens of a tile
+    registers: int  # for each thread of two consumers; the producer gets the rest
+    staged: bool  # the output is written with TMA
+    page_size: int  # 0 without a page table
+    gather: bool  # keys and values are copied row by row
+    fresh: bool
+    window: bool
+    softcap: bool
     carry: bool
-    wide: bool  # the output is fp32, and is written without TMA
-    rows: int = 128  # tokens in a tile: 64 for each of two warpgroups
-    keys: int = 128
-    stages: int = 2
+    clear_padding: bool
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from .._device.specs import TMA_SPAN, HopperSpec
-from .._problem import Problem
+from .._problem import UNBOUNDED, Problem
 from .._tuning import Card, ceil_div
 from . import runtime
+from .runtime import stride, view
 
-HEAD_DIM = 128
+HEAD_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)
 MIN_QUERIES = 64
+ROWS = 64  # of a consumer
 SECTION_BYTES = 2**24  # keys and values that are in use at once: L2 holds them even if each of its halves has a copy
+Z: Any = {}
 
 
 def serves(problem: Problem, card: Card) -> bool:
@@ -23,20 +26,22 @@ def serves(problem: Problem, card: Card) -> bool:
     outer, tokens, heads, dim = p.q.shape
     if card.arch != 90 or outer * tokens < MIN_QUERIES * p.batch or p.num_splits > 1:
         return False
-    options = p.page_table, p.fresh_k, p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.alibi_slopes
-    plain = all(option is None for option in options) and not p.softcap and not p.xai_length
+    options = p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.alibi_slopes
+    plain = all(option is None for option in options) and not (p.xai_length or p.skip_cached or p.skip_fresh)
     # A few tiles on many keys are better split up, which only the portable kernel does.
-    fills_card = p.num_splits == 1 or p.capacity <= 2048 or 2 * outer * ceil_div(tokens, 128) * heads >= card.cores
+    keys = min(p.capacity, p.left + p.right)
+    fills_card = p.num_splits == 1 or keys <= 2048 or 2 * outer * ceil_div(tokens, 128) * heads >= card.cores
     return (
         plain
         and fills_card
-        and dim == p.v.shape[3] == HEAD_DIM
+        and (dim, p.v.shape[3]) in HEAD_DIMS
         and p.q.dtype == p.k.dtype != torch.float32
         and p.out.dtype in (p.q.dtype, torch.float32)
-        and p.left >= p.capacity > 0
+        and (p.capacity > 0 or p.fresh_k is not None)
         and p.scale > 1e-30
         and p.k_factor == p.v_factor == 1
-        and all(_suits_tma(tensor) for tensor in (p.q, p.k, p.v, p.out))
+        and all(_suits_tma(tensor) for tensor in (p.q, p.out))
+        and _can_read_keys(p)
         and _is_available()
     )
 
@@ -44,24 +49,85 @@ def serves(problem: Problem, card: Card) -> bool:
 def attend(problem: Problem, card: Card) -> None:
     from .._device.hopper.kernel import attend as kernel
 
-    p = problem
-    outer, tokens, heads, _ = p.q.shape
-    spec = HopperSpec(heads, heads // p.k.shape[2], HEAD_DIM, p.carry is not None, p.out.dtype == torch.float32)
-    slots = ceil_div(tokens, spec.rows) if p.cu_seqlens_q is None else tokens // spec.rows + p.batch + 2
+    p, spec = problem, _choose(problem)
+    (outer, tokens, heads, _), rows = p.q.shape, ROWS * spec.consumers
+    slots = ceil_div(tokens, rows) if p.cu_seqlens_q is None else tokens // rows + p.batch + 2
     lanes = outer * heads
-    head_bytes = 2 * p.capacity * HEAD_DIM * p.k.element_size() * (p.batch if p.k.shape[0] > outer else 1)
+    lane_keys = max(p.capacity, 1) * (p.batch // outer if p.cu_seqlens_k is None else 1)
+    head_bytes = lane_keys * (spec.qk_dim + spec.v_dim) * p.k.element_size()
     section_lanes = min(lanes, spec.group * max(1, SECTION_BYTES // head_bytes))
     # The zigzag balances only lengths that the host knows. Ragged batches are left to the card's own scheduler.
     ragged = p.batch > 1 and any(x is not None for x in (p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens))
-    programs = lanes * slots if ragged else min(lanes * slots, card.cores)
-    blocks = (p.q, spec.rows // 2), (p.k, spec.keys), (p.v, spec.keys), (p.q if spec.wide else p.out, spec.rows // 2)
-    descriptors, outer_tokens = zip(*(_describe(*block) for block in blocks), strict=True)
+    programs = lanes * slots if Z.get("ragged", ragged) else min(lanes * slots, card.cores)
+    k, v = (
+        (view(x), 0) if spec.gather else _describe(x, spec.keys, columns)
+        for x, columns in ((p.k, spec.panel), (p.v, spec.v_dim))
+    )
+    out = _describe(p.out, ROWS, spec.v_dim) if spec.staged else (view(p.out), 0)
+    tensors, outer_tokens = zip(_describe(p.q, ROWS, spec.panel), k, v, out, strict=True)
+    fresh_k, fresh_v, carry = (x if x is None else view(x) for x in (p.fresh_k, p.fresh_v, p.carry))
+    scales = (p.softcap or p.scale) * math.log2(math.e), p.scale / (p.softcap or 1)
     runtime.launch(
-        kernel, programs, p.q.device, *descriptors, *outer_tokens,
-        runtime.view(p.out) if spec.wide else None, p.lse, p.carry if p.carry is None else runtime.view(p.carry),
-        p.carry_lse, p.sinks, p.scale * math.log2(math.e), lanes, section_lanes, slots, p.batch, tokens, p.capacity,
-        p.right, p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec, num_warps=4, maxnreg=168,
+        kernel, programs, p.q.device, *tensors, *outer_tokens, fresh_k, fresh_v,
+        p.page_table, stride(p.page_table, 0), len(p.k), p.lse, carry, p.carry_lse, p.sinks, *scales,
+        lanes, section_lanes, slots, p.batch, tokens, p.capacity, p.left, p.right, 0,
+        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec,
+        num_warps=4, maxnreg=168 if spec.consumers == 2 else 128,
     )  # fmt: skip
+
+
+def _choose(problem: Problem) -> HopperSpec:
+    p = problem
+    heads, qk_dim, v_dim, gather = p.q.shape[2], p.q.shape[3], p.v.shape[3], _is_gathered(p)
+    spec = HopperSpec(
+        heads=heads,
+        group=heads // p.k.shape[2],
+        qk_dim=qk_dim,
+        v_dim=v_dim,
+        panel=qk_dim & -qk_dim,
+        keys=_block_keys(p),
+        stages=2,
+        # Narrow heads wait on their exponentials, which a third warpgroup hides.
+        consumers=3 if qk_dim == 64 and not gather and p.carry is None else 2,
+        registers=(232 if v_dim == 256 else 208) if gather else 240,
+        staged=p.out.dtype == p.q.dtype and qk_dim <= 128,  # wider heads leave no shared memory for it
+        page_size=0 if p.page_table is None else max(p.k.shape[1], 1),
+        gather=gather,
+        fresh=p.fresh_k is not None,
+        window=_has_window(p),
+        softcap=p.softcap > 0,
+        carry=p.carry is not None,
+        clear_padding=p.clear_padding,
+    )
+    import dataclasses
+
+    return dataclasses.replace(spec, **Z.get("spec", {}))
+
+
+def _block_keys(problem: Problem) -> int:
+    return 64 if problem.v.shape[3] == 256 else 128
+
+
+def _has_window(problem: Problem) -> bool:
+    return problem.left < UNBOUNDED
+
+
+def _is_gathered(problem: Problem) -> bool:
+    """TMA needs each block of keys to lie within one page."""
+    p = problem
+    if p.page_table is None:
+        return False
+    is_shifted = _has_window(p) or any(x is not None for x in (p.fresh_k, p.cu_seqlens_k, p.kv_starts))
+    return is_shifted or p.k.shape[1] % _block_keys(p) != 0 or not (_suits_tma(p.k) and _suits_tma(p.v))
+
+
+def _can_read_keys(problem: Problem) -> bool:
+    p = problem
+    if not _is_gathered(p):
+        return p.fresh_k is None and _suits_tma(p.k) and _suits_tma(p.v)
+    # Triton copies 16 bytes at a time only where it knows the strides to be multiples of 16 elements.
+    views = [view(x) for x in (p.k, p.v, p.fresh_k, p.fresh_v) if x is not None]
+    return all((x.base.data_ptr() | x.outer | x.token | x.head) % 16 == 0 for x in views) and 0 < len(p.k) < 2**31
 
 
 @functools.cache
@@ -77,7 +143,7 @@ def _is_available() -> bool:
 def _suits_tma(tensor: Tensor) -> bool:
     """TMA takes addresses and strides that are multiples of 16 bytes, no stride of 0, and 32-bit coordinates."""
     outer, tokens, heads, _ = tensor.shape
-    _, outer_step, token_step, head_step = runtime.view(tensor)
+    _, outer_step, token_step, head_step = view(tensor)
     aligned = tensor.data_ptr() % 16 == 0 and token_step % 8 == 0 and head_step % 8 == 0
     if not aligned or (tokens > 1 and token_step == 0) or (heads > 1 and head_step == 0):
         return False
@@ -85,16 +151,17 @@ def _suits_tma(tensor: Tensor) -> bool:
     return outer_step % token_step == 0 and (outer - 1) * (outer_step // token_step) + tokens < TMA_SPAN
 
 
-def _describe(tensor: Tensor, rows: int) -> tuple[Any, int]:
+def _describe(tensor: Tensor, rows: int, columns: int) -> tuple[Any, int]:
     """The five-dimensional form that `_device/hopper/transfers.py` explains, and the batch stride in tokens."""
     from .._device.hopper.versions import TensorDescriptor
 
     _, _, heads, dim = tensor.shape
-    _, outer_step, token_step, head_step = runtime.view(tensor)
+    _, outer_step, token_step, head_step = view(tensor)
     token_step, rewind = token_step or 8, 2**64 // TMA_SPAN // tensor.element_size()
     shape = [TMA_SPAN + 1, heads, TMA_SPAN, TMA_SPAN, dim]
     steps = [rewind - token_step, head_step or 8, token_step, token_step, 1]
-    return TensorDescriptor(tensor, shape, steps, [1, 1, 1, rows, dim], _layout(rows, dim)), outer_step // token_step
+    descriptor = TensorDescriptor(tensor, shape, steps, [1, 1, 1, rows, columns], _layout(rows, columns))
+    return descriptor, outer_step // token_step
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Keys and values that grow in host memory, one pinned page at a time. Nothing that is stored ever moves."""
 
 import contextlib
+import copy
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -27,6 +29,14 @@ class HostPages:
         self.page_tokens = (self.page_bytes - gap) // max(sum(self.token_bytes), 1)
         self.pages: list[Pair] = []
         self.tokens = 0
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "HostPages":
+        """A plain copy would not be pinned."""
+        twin = copy.copy(self)
+        twin.pages = [self._new_page() for _ in self.pages]
+        for target, source in zip(chain(*twin.pages), chain(*self.pages), strict=True):
+            target.copy_(source)
+        return twin
 
     def append(self, k: Tensor, v: Tensor) -> None:
         """On the copy stream, so that it comes before every later read and holds up no other work."""

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin
 
 from .. import _checks as check
 from .. import _dispatch
 from .._core.compression import MAX_KEYS
 from ..presses import ExpectedAttentionPress, ScorerPress, SnapKVPress
 from . import _rounds, _stored
+from ._cache import StoringCache
 from ._eviction import Policy, evict
 from ._head_pages import HeadPages
 from ._masks import Visibility
@@ -22,7 +23,7 @@ from ._stored import Stored
 NAME = "CompressedCache"
 
 
-class CompressedCache(Cache):
+class CompressedCache(StoringCache):
     """For a model whose `attn_implementation` is `hf.register()`. Sliding-window layers are left alone.
 
     Args:
@@ -46,7 +47,6 @@ class CompressedCache(Cache):
         protect_first: int = 4,
         protect_last: int = 0,
     ) -> None:
-        self.config = _stored.decoder_config(config, NAME)
         budget = check.integer("budget", budget, 1, MAX_KEYS // 2)
         chunk = (
             max(budget // 4, 16) if chunk_size is None else check.integer("chunk_size", chunk_size, 1, MAX_KEYS // 2)
@@ -59,11 +59,7 @@ class CompressedCache(Cache):
         if isinstance(press, ExpectedAttentionPress):
             raise NotImplementedError(f"ExpectedAttentionPress needs hidden states, which {NAME} does not see")
         policy, shared = Policy(press or SnapKVPress(), budget, chunk, bool(adaptive), first, last), Schedule()
-        super().__init__(layers=_stored.replace_full_layers(self.config, NAME, lambda: CompressedLayer(policy, shared)))
-
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        _stored.check_call(self.config, NAME)
-        return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
+        super().__init__(config, lambda: CompressedLayer(policy, shared))
 
     def kept_positions(self, layer_idx: int) -> Tensor:
         """int32 `[B, Hkv, n]`: which of its row's real tokens each head of a layer holds, ascending, then -1."""
@@ -127,7 +123,7 @@ class CompressedLayer(CacheLayerMixin):
             self.schedule.rounds = _rounds.plan(real, tokens, self.counts, policy.budget, policy.chunk)
             self.schedule.span = self.tokens, tokens
         rounds = self.schedule.rounds
-        with torch.no_grad():
+        with torch.inference_mode():
             if len(rounds) == 1 and isinstance(rounds[0].tokens, slice):
                 out = self._take(pages, rounds[0], q, k, v, None, module, options).to(query.dtype)
             else:
@@ -136,7 +132,7 @@ class CompressedLayer(CacheLayerMixin):
                     place, real = _rounds.select(each, len(q), q.device)
                     out[place] = self._take(pages, each, q[place], k[place], v[place], real, module, options).to(out)
                 out = out[:, :tokens]
-        self.tokens, out = self.tokens + tokens, out.contiguous()
+        self.tokens, out = self.tokens + tokens, out.clone(memory_format=torch.contiguous_format)
         _dispatch.refuse_gradients([out], [query])
         return out
 

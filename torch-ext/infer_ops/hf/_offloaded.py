@@ -1,12 +1,13 @@
 """A transformers cache that keeps each layer's first tokens on the GPU and the rest in host memory."""
 
 import functools
+import operator
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin
 
 from .. import _checks as check
 from .. import _core, _dispatch
@@ -16,13 +17,14 @@ from .._offload.staging import Stager, copy_stream
 from .._offload.stream import Segment
 from .._problem import UNBOUNDED
 from . import _stored
+from ._cache import StoringCache
 from ._masks import Visibility
 from ._stored import Stored
 
 NAME = "OffloadedCache"
 
 
-class OffloadedCache(Cache):
+class OffloadedCache(StoringCache):
     """For a model whose `attn_implementation` is `hf.register()`. Attention over it is exact.
 
     Args:
@@ -32,22 +34,18 @@ class OffloadedCache(Cache):
     """
 
     def __init__(self, config: Any, budget: int = 0, *, workspace: int = 2**29) -> None:
-        self.config = _stored.decoder_config(config, NAME)
         budget, workspace = check.integer("budget", budget, minimum=0), check.integer("workspace", workspace, minimum=1)
         self.link = Link(workspace)
-        super().__init__(layers=_stored.replace_full_layers(self.config, NAME, lambda: OffloadedLayer(self.link)))
+        super().__init__(config, lambda: OffloadedLayer(self.link))
         self.offloaded = [layer for layer in self.layers if isinstance(layer, OffloadedLayer)]
         for layer in self.offloaded:
             # One share is spare, for the layer that is being moved to a larger tensor.
             layer.budget, layer.heads = budget // (len(self.offloaded) + 1), self.config.num_attention_heads
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        _stored.check_call(self.config, NAME)
-        layer = self.layers[layer_idx]
-        if not isinstance(layer, OffloadedLayer):
-            return layer.update(key_states, value_states, *args, **kwargs)
-        following = self.offloaded[(self.offloaded.index(layer) + 1) % len(self.offloaded)]
-        return layer.update(key_states, value_states, following=following)
+        if isinstance(layer := self.layers[layer_idx], OffloadedLayer):
+            kwargs = {"following": self.offloaded[(self.offloaded.index(layer) + 1) % len(self.offloaded)]}
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     @property
     def device_bytes(self) -> int:
@@ -109,17 +107,18 @@ class OffloadedLayer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *_: Any, following: "OffloadedLayer | None" = None
     ) -> tuple[Stored, Stored]:
+        """The tokens are stored as they are attended to, once that call has been checked."""
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         k, v = (check.unit_stride(x.detach().transpose(1, 2).to(self.host.dtype)) for x in (key_states, value_states))
         expected = self.resident[0].shape[0], k.shape[1], *self.resident[0].shape[2:]
         check.shape("the new keys", k, expected, "the rows and heads that the cache holds")
-        on_host = self.host.segment()
-        k, v = self._store(k, v)
-        first = min(self.tokens, self.room)
-        segments = [Segment([(self.resident[0][:, :first], self.resident[1][:, :first])], False)]
-        stored = Stored(functools.partial(self._attend, [*segments, on_host, Segment([(k, v)], False)], following))
+        stored = Stored(functools.partial(self._attend, k, v, following))
         return stored, stored
+
+    def _held(self) -> tuple[Tensor, Tensor]:
+        first = min(self.tokens, self.room)
+        return self.resident[0][:, :first], self.resident[1][:, :first]
 
     def _store(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the tokens that went to the host."""
@@ -143,7 +142,8 @@ class OffloadedLayer(CacheLayerMixin):
 
     def _attend(
         self,
-        segments: list[Segment],
+        k: Tensor,
+        v: Tensor,
         following: "OffloadedLayer | None",
         module: Any,
         q: Tensor,
@@ -153,14 +153,14 @@ class OffloadedLayer(CacheLayerMixin):
         sinks: Tensor | None,
     ) -> Tensor:
         _stored.check_visibility(seen, NAME)
-        k, v = segments[0].pages[0]
         whole = _core.detached(q.to(k.dtype), k, v, q.device, scale=scale, kv_starts=seen.kv_starts, out_dtype=q.dtype)
         _core.set_window(whole, seen.causal, seen.window)
         _core.set_biases(whole, softcap, sinks)
-        _core.set_mask(whole, seen.mask, keys=self.tokens)
-        stager = self._stager() if segments[1].pages else None
-        with torch.no_grad():
-            stream.attend(whole, segments, self.plan, stager, warm=True)
+        _core.set_mask(whole, seen.mask, keys=self.tokens + k.shape[1])
+        with torch.inference_mode():
+            on_host, leaving = self.host.segment(), self._store(k, v)
+            segments = [Segment([self._held()], False), on_host, Segment([leaving], False)]
+            stream.attend(whole, segments, self.plan, self._stager() if on_host.pages else None, warm=True)
             if following is not None:
                 following.prefetch()
         _dispatch.refuse_gradients([whole.out], [q])
@@ -188,7 +188,7 @@ class OffloadedLayer(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers: a negative count removes that many tokens."""
-        removed = -check.integer("tokens_to_remove", tokens_to_remove, maximum=0)
+        removed = -check.integer("tokens_to_remove", operator.index(tokens_to_remove), maximum=0)
         if removed and self.is_initialized:
             self.link.settle()
             self.tokens = max(self.tokens - removed, 0)
@@ -199,13 +199,13 @@ class OffloadedLayer(CacheLayerMixin):
         if not self.is_initialized:
             return
         self.link.settle()
-        first = min(self.tokens, self.room)
-        pieces = [(self.resident[0][:, :first], self.resident[1][:, :first]), *self.host.segment().pages]
         rebuilt = OffloadedLayer(self.link)
         rebuilt.budget, rebuilt.heads = self.budget, self.heads
-        for piece in pieces:
+        for piece in self._held(), *self.host.segment().pages:
             k, v = (x[torch.as_tensor(indices, device=x.device)].to(self.host.device) for x in piece)
-            rebuilt.update(k.transpose(1, 2), v.transpose(1, 2))
+            if not rebuilt.is_initialized:
+                rebuilt.lazy_initialization(k.transpose(1, 2), v.transpose(1, 2))
+            rebuilt._store(k, v)
         self.__dict__.update(rebuilt.__dict__)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

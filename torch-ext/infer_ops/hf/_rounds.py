@@ -19,7 +19,7 @@ class Round(NamedTuple):
 
 def real_tokens(seen: Visibility, tokens: int, keys: int, name: str) -> Tensor | None:
     """`[B, tokens]`, False for padding among the last `tokens` of `keys`."""
-    if not seen.causal or seen.window is not None:
+    if not seen.causal or (seen.window is not None and seen.window < keys):
         raise NotImplementedError(f"{name} serves causal attention, with padding as its only mask")
     if seen.mask is not None:
         return seen.mask[:, 0, 0, keys - tokens :]

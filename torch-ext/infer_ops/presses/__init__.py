@@ -1,6 +1,6 @@
 """kvpress's interface: `with press(model):` compresses a transformers cache as the model fills it."""
 
-from ._base import ScorerPress
+from ._base import BasePress, ScorerPress
 from ._scorers import (
     ExpectedAttentionPress,
     KeyDiffPress,
@@ -13,6 +13,7 @@ from ._scorers import (
 from ._wrappers import BlockPress, DecodingPress
 
 __all__ = [
+    "BasePress",
     "BlockPress",
     "DecodingPress",
     "ExpectedAttentionPress",

@@ -17,7 +17,9 @@ Kwargs = dict[str, Any]
 
 
 @dataclass
-class Press:
+class BasePress:
+    """A subclass is a dataclass that defines `compress`, and keeps equally many tokens in each layer."""
+
     def __call__(self, model: Module) -> AbstractContextManager[None]:
         """Inside the block, the model compresses each layer's cache after that layer has read a first prompt."""
         return hooked(self, model)
@@ -31,14 +33,14 @@ class Press:
         """The keys and values `[B, Hkv, n, D]` to keep, in position order."""
         raise NotImplementedError(f"{type(self).__name__} must define compress")
 
-    def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, memory: Any) -> None:
-        """`memory` maps cache layers to whatever the press wants to keep about them until the block ends."""
+    def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, block: int) -> None:
+        """`block` tells one `with` block from another."""
         if is_prompt:
             compress_layer(self.compress, module, layer, inputs)
 
 
 @dataclass
-class ScorerPress(Press):
+class ScorerPress(BasePress):
     """Removes the share `compression_ratio` of each head's tokens. A subclass is a dataclass that defines `score`."""
 
     compression_ratio: float = 0.0

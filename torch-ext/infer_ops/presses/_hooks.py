@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import warnings
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,28 +12,33 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ._layers import ATTRIBUTE, Inputs, record
+from ._layers import Inputs, open_blocks, record
 
-_pressed: weakref.WeakSet[Module] = weakref.WeakSet()
+# With these, a first forward pass is not the whole prompt, or is more than that.
+UNSUPPORTED = "prefill_chunk_size", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"
+
+_blocks = itertools.count()
 
 
 @contextlib.contextmanager
 def hooked(press: Any, model: Any) -> Iterator[None]:
     decoder, modules = _find_attention(model)
-    if decoder in _pressed:
+    if decoder in open_blocks:
         raise ValueError("this model is already inside a press's block, and presses do not nest")
     press.post_init_from_model(model)
     hooks = Hooks(press, decoder, modules)
     with contextlib.ExitStack() as stack:
-        _pressed.add(decoder)
-        stack.callback(_pressed.discard, decoder)
+        open_blocks.add(decoder)
+        stack.callback(open_blocks.discard, decoder)
         stack.enter_context(decoder.register_forward_pre_hook(hooks.before_model, with_kwargs=True))
         for module in modules:
             stack.enter_context(module.register_forward_hook(hooks.after_attention, with_kwargs=True))
             if not hasattr(module, "rotary_emb"):
                 stack.enter_context(_attribute(module, "rotary_emb", getattr(decoder, "rotary_emb", None)))
         if hasattr(model, "generate") and modules:
-            stack.enter_context(_attribute(model, "generate", hooks.wrap_generate(model.generate)))
+            for name in "generate", "prepare_inputs_for_generation":
+                stack.enter_context(_attribute(model, name, hooks.with_whole_lengths(getattr(model, name))))
+            stack.enter_context(_attribute(model, "generate", _checked(model, model.generate)))
         yield
 
 
@@ -42,7 +47,7 @@ class Hooks:
         self.press, self.indices = press, [module.layer_idx for module in modules]
         self.has_windows = len(modules) < len(decoder.layers)
         self.names = list(inspect.signature(decoder.forward).parameters)
-        self.memory: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.block = next(_blocks)
         self.real: Tensor | None = None  # of the current forward pass: False for padding in the layers' keys
 
     def before_model(self, decoder: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -54,14 +59,12 @@ class Hooks:
             return None
         layer, tokens = self._first_layer(_cache(kwargs)), inputs.shape[1]
         stored, past = 0 if layer is None else layer.get_seq_length(), record(layer)
-        if stored < past.kept:
-            raise NotImplementedError("a compressed cache cannot be cropped, as assisted generation does")
         mask = _padding(kwargs.get("attention_mask"), stored + tokens, past.removed)
         if past.kept:
             later = inputs.new_ones(len(inputs), stored + tokens - past.kept, dtype=torch.bool)
             earlier = later.new_ones(len(inputs), past.kept) if past.real is None else past.real.to(later.device)
             later = later if mask is None else mask[:, past.kept - stored - tokens :].to(later.device)
-            mask = torch.cat([earlier.repeat_interleave(len(later) // len(earlier), 0), later], 1)
+            mask = torch.cat([earlier, later], 1)
         self.real = None if mask is None or bool(mask.all()) else mask
         if self.real is not None and self.has_windows:
             raise NotImplementedError(
@@ -84,28 +87,30 @@ class Hooks:
         inputs = Inputs(
             hidden_states, attentions, kwargs, self.real, None if self.real is None else self.real[:, -tokens:]
         )
-        self.press._after_attention(module, layer, inputs, layer.get_seq_length() == tokens, self.memory)
+        self.press._after_attention(module, layer, inputs, layer.get_seq_length() == tokens, self.block)
 
-    def wrap_generate(self, generate: Any) -> Any:
+    def with_whole_lengths(self, method: Any) -> Any:
         """`generate` takes a cache's length for the tokens that it has seen, and would feed the rest again."""
 
-        @functools.wraps(generate)
+        @functools.wraps(method)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             cache = _cache(kwargs)
             if cache is None or not record(self._first_layer(cache)).removed:
-                return generate(*args, **kwargs)
+                return method(*args, **kwargs)
             layers = cache.layers
             with (
                 _attribute(cache, "get_query_offset", lambda layer_idx=0: layers[layer_idx].get_seq_length()),
                 _attribute(cache, "get_seq_length", lambda layer_idx=0: _seen(layers[layer_idx])),
             ):
-                return generate(*args, **kwargs)
+                return method(*args, **kwargs)
 
         return wrapped
 
     def _first_layer(self, cache: Any) -> Any:
-        """The first layer that the press works on, if it exists yet. An emptied cache loses its records."""
+        """The first layer that the press works on, if it exists yet."""
         from transformers.cache_utils import DynamicLayer
+
+        from ._pressed import PressedLayer
 
         if cache is None:
             return None
@@ -116,14 +121,28 @@ class Hooks:
             raise ValueError("this model has sliding-window layers, so pass DynamicCache(config=model.config)")
         own = [layers[index] for index in self.indices if index < len(layers)]
         for layer in own:
-            if type(layer) is not DynamicLayer:
+            if type(layer) not in (DynamicLayer, PressedLayer):
                 raise NotImplementedError(
                     f"a press needs a DynamicCache, got {type(cache).__name__} with a {type(layer).__name__}"
                 )
-            if layer.get_seq_length() == 0:
-                vars(layer).pop(ATTRIBUTE, None)
-                self.memory.pop(layer, None)
+        if len(lengths := {layer.get_seq_length() for layer in own}) > 1:
+            raise NotImplementedError(
+                f"one mask serves all layers, so they must be equally long; got {sorted(lengths)}"
+            )
         return own[0] if own else None
+
+
+def _checked(model: Any, generate: Any) -> Any:
+    @functools.wraps(generate)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
+        for name in UNSUPPORTED:
+            if kwargs.get(name, getattr(config, name, None)) is not None:
+                advice = ": use hf.CompressedCache" if name == "prefill_chunk_size" else ""
+                raise NotImplementedError(f"a press does not go with {name}{advice}")
+        return generate(*args, **kwargs)
+
+    return wrapped
 
 
 def _find_attention(model: Any) -> tuple[Any, list[Any]]:

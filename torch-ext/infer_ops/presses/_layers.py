@@ -1,5 +1,6 @@
 """Replaces a cache layer's keys and values with fewer, and remembers on the layer what that did to its positions."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,13 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-ATTRIBUTE = "infer_ops_record"
+open_blocks: weakref.WeakSet[Module] = weakref.WeakSet()  # the decoders that are inside one
 
 
 class Record(NamedTuple):
     removed: int = 0  # the tokens that the layer has seen, less those that it holds
     kept: int = 0  # how many it held after its last compression
     real: Tensor | None = None  # [B, kept], False for padding
+
+
+class Memory(NamedTuple):
+    """What `DecodingPress` has seen of a layer since its last cut."""
+
+    block: int
+    calls: int
+    inputs: list[Tensor]  # each [B, tokens, ...]
 
 
 class Inputs(NamedTuple):
@@ -27,7 +36,15 @@ class Inputs(NamedTuple):
 
 
 def record(layer: Any) -> Record:
-    return getattr(layer, ATTRIBUTE, Record())
+    return getattr(layer, "record", Record())
+
+
+def adopt(layer: Any) -> Any:
+    """Changes the layer's class in place, since the cache and its user may both hold it."""
+    from ._pressed import PressedLayer
+
+    layer.__class__ = PressedLayer
+    return layer
 
 
 def compress_layer(compress: Callable[..., Any], module: Module, layer: Any, inputs: Inputs) -> None:
@@ -47,7 +64,8 @@ def compress_layer(compress: Callable[..., Any], module: Module, layer: Any, inp
         from_end = torch.arange(max(lengths), 0, -1, device=keys.device)
         real = torch.tensor(lengths, device=keys.device)[:, None] >= from_end
     layer.keys, layer.values = keys, values
-    setattr(layer, ATTRIBUTE, Record(record(layer).removed + before - keys.shape[2], keys.shape[2], real))
+    if keys.shape[2] != before or real is not None:
+        adopt(layer).record = Record(record(layer).removed + before - keys.shape[2], keys.shape[2], real)
 
 
 def _compress_row(compress: Callable[..., Any], module: Module, layer: Any, inputs: Inputs, row: int) -> Any:

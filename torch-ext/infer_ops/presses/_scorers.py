@@ -1,5 +1,6 @@
 """The presses that differ only in their score."""
 
+import copy
 import inspect
 import math
 from dataclasses import dataclass
@@ -136,6 +137,7 @@ class ExpectedAttentionPress(ScorerPress):
         rotary, positions = getattr(module, "rotary_emb", None), kwargs.get("position_ids")
         if rotary is None:
             raise NotImplementedError(f"this press needs rotary embedding, and finds none for {type(module).__name__}")
+        rotary = copy.deepcopy(rotary)  # dynamic kinds remember the furthest position that they were given
         first = hidden_states.shape[1] if positions is None else positions[..., -1:] + 1
         future = first + torch.arange(self.n_future_positions, device=hidden_states.device)[None]
         kind = {"layer_type": "full_attention"} if "layer_type" in inspect.signature(rotary.forward).parameters else {}

@@ -9,12 +9,12 @@ from torch.nn import Module
 
 from .. import _checks as check
 from ..compress import compress_kv
-from ._base import Kwargs, Press, ScorerPress
-from ._layers import Inputs, compress_layer
+from ._base import BasePress, Kwargs, ScorerPress
+from ._layers import Inputs, Memory, adopt, compress_layer
 
 
 @dataclass
-class BlockPress(Press):
+class BlockPress(BasePress):
     """Reads the tokens in blocks: each block competes with the survivors so far, and only those are scored."""
 
     press: ScorerPress
@@ -59,7 +59,7 @@ class BlockPress(Press):
 
 
 @dataclass
-class DecodingPress(Press):
+class DecodingPress(BasePress):
     """Leaves the prompt whole, then cuts the cache to `target_size` tokens every `compression_interval` forward calls.
 
     The scorer sees the last `hidden_states_buffer_size` hidden states since the previous cut. Its ratio is not used.
@@ -92,7 +92,7 @@ class DecodingPress(Press):
         finally:
             self.base_press.compression_ratio = ratio
 
-    def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, memory: Any) -> None:
+    def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, block: int) -> None:
         if is_prompt:
             return
         batch, tokens = inputs.hidden_states.shape[:2]
@@ -100,11 +100,12 @@ class DecodingPress(Press):
         real = real if inputs.real_inputs is None else inputs.real_inputs.to(real.device)
         rotation = inputs.kwargs.get("position_embeddings") or ()
         latest = [x.expand(batch, *x.shape[1:]) for x in (inputs.hidden_states, real, *rotation)]
-        calls, earlier = memory.pop(layer, (0, [x[:, :0] for x in latest]))
+        memory, layer.memory = adopt(layer).memory, None
+        _, calls, earlier = memory if memory and memory.block == block else (block, 0, [x[:, :0] for x in latest])
         size = max(self.hidden_states_buffer_size, 1)
         buffer = [torch.cat([old, new[:, -size:]], 1)[:, -size:] for old, new in zip(earlier, latest, strict=True)]
         if calls + 1 < self.compression_interval and tokens < self.target_size:
-            memory[layer] = calls + 1, buffer
+            layer.memory = Memory(block, calls + 1, buffer)
             return
         hidden_states, real, *rotation = buffer
         kwargs: Any = dict(inputs.kwargs, hidden_states=hidden_states, position_embeddings=tuple(rotation) or None)

@@ -1,66 +1,62 @@
-"""A warpgroup that owns 64 rows of each tile. It issues QK of one block and PV of the last before it waits for either.
+"""A warpgroup that owns 64 rows of each tile.
 
-Blocks run from the diagonal backwards, so only the first one or two need a mask.
+Blocks run from the diagonal backwards, so only the first few need a mask, and under a window the last few.
 """
 
-from ..attention.softmax import FLOOR, LN_2, LOG2_E
+from typing import Any, NamedTuple
+
+from ..attention.softmax import LN_2, LOG2_E
 from ..specs import View
-from . import schedule, transfers
+from . import blocks, rings, schedule, transfers
+from .blocks import ROWS, Operands, for_values
+from .rings import Ring
 from .schedule import Item, Work
-from .transfers import Ring, Tiled
-from .versions import Buffer, gl, jit, mma, mma_wait, tma_store_wait
-
-ROWS = gl.constexpr(64)
+from .versions import gl, jit, mma_wait, tma_store_wait
 
 
-@jit
-def _hide(scores: gl.tensor, visible: gl.tensor) -> gl.tensor:
-    """`visible` counts the keys of this block that each row sees."""
-    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-    return gl.where(column[None, :] < visible[:, None], scores, float("-inf"))
+class Staged(NamedTuple):
+    """An output that is written with TMA, through a buffer for each consumer."""
+
+    tensor: Any
+    buffers: Any
 
 
-@jit
-def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Rounds each pair into its first word. 16-bit values that cross a loop's back edge would be shuffled there."""
-    ASM: gl.constexpr = "cvt.rn." + ("bf16x2" if DTYPE == gl.bfloat16 else "f16x2") + ".f32 $0, $3, $2; mov.b32 $1, 0;"
-    return gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [weights], gl.int32, is_pure=True, pack=2)
+class Extras(NamedTuple):
+    scale: Any
+    tanh_scale: Any
+    lse: Any
+    carry_lse: Any
+    sinks: Any
 
 
 @jit
-def _unpack(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Costs no instruction."""
-    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, is_pure=True, pack=2)
-    return gl.convert_layout(weights, gl.DotOperandLayout(operand_index=0, parent=words.type.layout, k_width=2))
+def _sweep(
+    operands: Operands, item: Item, row: gl.tensor, use: gl.tensor, TOP: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tuple:
+    """All of the item's blocks, but for the last product with the values. `TOP` is the first of the rows."""
+    KEYS: gl.constexpr = SPEC.keys
+    last_start = (item.blocks - 1) * KEYS
+    end, first = gl.minimum(item.first_row_end + row, item.keys) - last_start, item.first_row_start + row - last_start
+    state = blocks.first_step(operands, use, end, first, SPEC)
+    masked = gl.maximum(item.blocks - gl.maximum(item.first_row_end + TOP, 0) // KEYS, 1)
+    for block in range(1, masked):
+        state = blocks.step(state, operands, use + block, end + block * KEYS, first + block * KEYS, SPEC)
+    plain = item.blocks
+    if SPEC.window:
+        plain = gl.maximum(plain - gl.cdiv(gl.maximum(item.first_row_start + TOP + ROWS - 1, 0), KEYS), masked)
+    for later in range(use + masked, use + plain):
+        state = blocks.step(state, operands, later, None, first, SPEC)
+    if SPEC.window:
+        for block in range(plain, item.blocks):
+            state = blocks.step(state, operands, use + block, end + block * KEYS, first + block * KEYS, SPEC)
+    return state
 
 
 @jit
-def _step(
-    state: gl.tuple, q: Buffer, k_ring: Ring, v_ring: Ring, use: gl.tensor, scale: gl.tensor, visible: gl.tensor | None
-) -> tuple[gl.tensor, ...]:
-    acc, words, peak, total = state
-    p = _unpack(words, q.dtype)
-    unused = gl.zeros_like(words, dtype=gl.float32)
-    qk = mma(q, transfers.acquire(k_ring, use).permute((1, 0)), unused, use_acc=False, is_async=True)
-    pv = mma(p, transfers.acquire(v_ring, use - 1), acc, is_async=True)
-    scores = mma_wait(1, deps=[qk])
-    transfers.release(k_ring, use)
-    if visible is not None:
-        scores = _hide(scores, visible)
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-    weights = gl.exp2(scores * scale - new_peak[:, None])
-    decay = gl.exp2(peak - new_peak)
-    total = total * decay + gl.sum(weights, 1)
-    # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
-    acc, p = mma_wait(0, deps=[pv, p])
-    transfers.release(v_ring, use - 1)
-    return acc * decay[:, None], _pack(weights, q.dtype), new_peak, total
-
-
-@jit
-def _addresses(view: View, item: Item, token: gl.tensor, V_DIM: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
+def _addresses(view: View, item: Item, token: gl.tensor, acc: gl.tensor) -> gl.tensor:
     head = view.base + item.q_outer.to(gl.int64) * view.outer + item.head.to(gl.int64) * view.head
-    return (head + token.to(gl.int64) * view.token)[:, None] + gl.arange(0, V_DIM, gl.SliceLayout(0, MMA))[None, :]
+    column = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
+    return head + for_values(token, acc).to(gl.int64) * view.token + column[None, :]
 
 
 @jit
@@ -69,22 +65,15 @@ def consume(
     q_ring: Ring,
     k_ring: Ring,
     v_ring: Ring,
-    staging: Buffer,
-    out: Tiled,
-    wide_out: View | None,
-    lse: gl.tensor | None,
+    out: Staged | View,
     carry: View | None,
-    carry_lse: gl.tensor | None,
-    sinks: gl.tensor | None,
-    scale: gl.tensor,
-    HALF: gl.constexpr,
+    extras: Extras,
+    PART: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = SPEC.keys
-    V_DIM: gl.constexpr = SPEC.v_dim
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, KEYS, 16])
-    row = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, MMA))
-    q_use, use = gl.to_tensor(HALF), gl.to_tensor(0)
+    row = PART * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, blocks.layout(KEYS)))
+    q_use, use = gl.to_tensor(PART), gl.to_tensor(0)
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
@@ -92,60 +81,43 @@ def consume(
                 # Fetched now, since it decides which rows of the carry are read at the end.
                 own_token = item.q_first + row
                 own_row = (item.q_outer * work.tokens + own_token) * SPEC.heads + item.head
-                carried_level = gl.load(carry_lse + own_row, own_token < item.q_end, float("-inf"))
-            q = transfers.acquire(q_ring, q_use)
-            zeros = gl.zeros([ROWS, KEYS], gl.float32, MMA)
-            qk = mma(q, transfers.acquire(k_ring, use).permute((1, 0)), zeros, use_acc=False, is_async=True)
-            visible = gl.minimum(item.first_row_keys + row, item.keys) - (item.blocks - 1) * KEYS
-            scores = mma_wait(0, deps=[qk])
-            transfers.release(k_ring, use)
-            scores = _hide(scores, visible)
-            peak = gl.maximum(gl.max(scores, 1) * scale, FLOOR)
-            weights = gl.exp2(scores * scale - peak[:, None])
-            state = gl.zeros([ROWS, V_DIM], gl.float32, MMA), _pack(weights, q.dtype), peak, gl.sum(weights, 1)
+                carried_level = gl.load(extras.carry_lse + own_row, own_token < item.q_end, float("-inf"))
+            operands = Operands(q_ring, rings.acquire(q_ring, q_use), k_ring, v_ring, extras.scale, extras.tanh_scale)
+            acc, words, peak, total = _sweep(operands, item, row, use, PART * ROWS, SPEC)
+            rings.release(q_ring, q_use)
+            q_use, use = q_use + SPEC.consumers, use + item.blocks
 
-            shared_blocks = gl.maximum(item.first_row_keys + HALF * ROWS, 0) // KEYS
-            masked = gl.maximum(item.blocks - shared_blocks, 1)
-            for block in range(1, masked):
-                state = _step(state, q, k_ring, v_ring, use + block, scale, visible + block * KEYS)
-            for later in range(use + masked, use + item.blocks):
-                state = _step(state, q, k_ring, v_ring, later, scale, None)
-            transfers.release(q_ring, q_use)
-            q_use, use = q_use + 2, use + item.blocks
-
-            acc, words, peak, total = state
-            p = _unpack(words, q.dtype)
-            pv = mma(p, transfers.acquire(v_ring, use - 1), acc, is_async=True)
+            pv, p = blocks.start_values(v_ring, use - 1, acc, words)
             token, top, decay = item.q_first + row, peak, 1.0
             if SPEC.carry:
-                is_carried = (carried_level != float("-inf"))[:, None]
-                carried = gl.load(_addresses(carry, item, token, V_DIM, MMA), is_carried, 0.0)
+                is_carried = for_values(carried_level, acc) != float("-inf")
+                carried = gl.load(_addresses(carry, item, token, acc), is_carried, 0.0)
                 top = gl.maximum(top, carried_level * LOG2_E)
-            if sinks is not None:
-                sink = gl.load(sinks + item.head).to(gl.float32) * LOG2_E
+            if extras.sinks is not None:
+                sink = gl.load(extras.sinks + item.head).to(gl.float32) * LOG2_E
                 top = gl.maximum(top, sink)
-            if SPEC.carry or sinks is not None:
+            if SPEC.carry or extras.sinks is not None:
                 decay = gl.exp2(peak - top)
                 total *= decay
             if SPEC.carry:
                 carried_weight = gl.exp2(carried_level * LOG2_E - top)
                 total += carried_weight
-            if sinks is not None:
+            if extras.sinks is not None:
                 total += gl.exp2(sink - top)
             divisor = gl.where(total == 0, 1.0, total)
             normaliser = decay / divisor
-            if lse is not None:
+            if extras.lse is not None:
                 at = (item.q_outer * work.tokens + token) * SPEC.heads + item.head
                 level = gl.where(total == 0, float("-inf"), (top + gl.log2(divisor)) * LN_2)
-                gl.store(lse + at, level, token < item.q_end)
+                gl.store(extras.lse + at, level, token < item.q_end)
             acc, p = mma_wait(0, deps=[pv, p])
-            transfers.release(v_ring, use - 1)
-            result = acc * normaliser[:, None]
+            rings.release(v_ring, use - 1)
+            result = acc * for_values(normaliser, acc)
             if SPEC.carry:
-                result += carried * (carried_weight / divisor)[:, None]
-            if SPEC.wide:
-                gl.store(_addresses(wide_out, item, token, V_DIM, MMA), result, (token < item.q_end)[:, None])
+                result += carried * for_values(carried_weight / divisor, acc)
+            if SPEC.staged:
+                first, narrow = item.q_first + PART * ROWS, result.to(p.dtype)
+                transfers.write(out.buffers.index(PART), narrow, out.tensor, item.q_outer, item.head, first, item.q_end)
             else:
-                first, narrow = item.q_first + HALF * ROWS, result.to(q.dtype)
-                transfers.write(staging.index(HALF), narrow, out, item.q_outer, item.head, first, item.q_end)
+                gl.store(_addresses(out, item, token, acc), result, for_values(token, acc) < item.q_end)
     tma_store_wait(0)

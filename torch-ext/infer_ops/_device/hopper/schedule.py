@@ -18,7 +18,9 @@ class Work(NamedTuple):
     batch: Any
     tokens: Any
     capacity: Any
+    left: Any
     right: Any
+    least_queries: Any  # sequences with fewer are left to the portable kernel
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     kv_starts: Any
@@ -26,6 +28,8 @@ class Work(NamedTuple):
 
 
 class Item(NamedTuple):
+    """Its keys are counted from the first that any of its rows sees."""
+
     head: Any
     q_outer: Any
     q_first: Any  # the tile's first token; it is idle if this reaches q_end
@@ -33,7 +37,10 @@ class Item(NamedTuple):
     kv_outer: Any
     kv_start: Any
     keys: Any  # how many its last row sees
-    first_row_keys: Any  # how many its first row sees; may be negative or above `keys`
+    cached: Any  # how many come before the fresh ones
+    fresh_shift: Any  # from a fresh key to its token
+    first_row_start: Any  # its first row sees the keys from here on; at most 0, unless there are none
+    first_row_end: Any  # and those before this; may be negative or above `keys`
     blocks: Any  # at least 1, so that rows without keys are written like any others
 
 
@@ -60,16 +67,23 @@ def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
     sections_left = (work.lanes - 1 - first_lane) // work.section_lanes
     slot = gl.where(sections_left % 2 == 0, work.slots - 1 - slot, slot)
 
+    ROWS: gl.constexpr = 64 * SPEC.consumers
     q_outer = lane // SPEC.heads
     sequence, q_start, q_count, tile = find_queries(
-        q_outer * work.slots + slot, work.cu_seqlens_q, work.batch, work.tokens, 1, SPEC.rows
+        q_outer * work.slots + slot, work.cu_seqlens_q, work.batch, work.tokens, 1, ROWS
     )
     is_real = (sequence >= 0) & (sequence < work.batch)
     sequence = gl.where(is_real, sequence, 0)
-    kv_start, keys = find_keys(sequence, work.cu_seqlens_k, work.kv_starts, work.kv_lens, work.capacity)
-    first_row_keys = keys - q_count + tile * SPEC.rows + work.right + 1
-    keys = gl.where(is_real, gl.maximum(gl.minimum(keys, first_row_keys + SPEC.rows - 1), 0), 0)
-    blocks = gl.maximum((keys + SPEC.keys - 1) // SPEC.keys, 1)
+    kv_start, cached = find_keys(sequence, work.cu_seqlens_k, work.kv_starts, work.kv_lens, work.capacity)
+    keys = cached + q_count if SPEC.fresh else cached
+    position = keys - q_count + tile * ROWS
+    keys = gl.where(is_real, gl.maximum(gl.minimum(keys, position + work.right + ROWS), 0), 0)
+    low = gl.minimum(gl.maximum(position - work.left, 0), keys) if SPEC.window else 0
+    blocks = gl.maximum((keys - low + SPEC.keys - 1) // SPEC.keys, 1)
     kv_outer = sequence if work.cu_seqlens_k is None else sequence * 0
-    q_first, q_end = q_start + tile * SPEC.rows, q_start + q_count
-    return Item(lane % SPEC.heads, q_outer, q_first, q_end, kv_outer, kv_start, keys, first_row_keys, blocks)
+    is_ours = gl.where(is_real, q_count >= work.least_queries, SPEC.clear_padding)
+    q_first, q_end = q_start + tile * ROWS, gl.where(is_ours, q_start + q_count, 0)
+    return Item(
+        lane % SPEC.heads, q_outer, q_first, q_end, kv_outer, kv_start + low, keys - low, gl.maximum(cached - low, 0),
+        q_start - cached + low, position - work.left - low, position + work.right + 1 - low, blocks,
+    )  # fmt: skip

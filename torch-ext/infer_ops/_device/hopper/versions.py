@@ -12,7 +12,7 @@ RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 if not OLDEST <= RELEASE <= NEWEST:
     raise ImportError("it needs Triton {}.{} to {}.{}".format(*OLDEST, *NEWEST) + f", not {triton.__version__}")
 
-from triton.experimental.gluon import jit  # noqa: E402
+from triton.experimental.gluon import constexpr_function, jit  # noqa: E402
 from triton.experimental.gluon import language as gl  # noqa: E402
 from triton.experimental.gluon.language.nvidia import hopper  # noqa: E402
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # noqa: E402
@@ -21,6 +21,8 @@ if RELEASE >= (3, 8):
     tma_load, tma_store = hopper.tma.async_load, hopper.tma.async_store
 else:
     tma_load, tma_store = hopper.tma.async_copy_global_to_shared, hopper.tma.async_copy_shared_to_global
+async_copy = hopper.async_copy
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
 HAS_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 tma_store_wait = hopper.tma.store_wait
@@ -46,7 +48,10 @@ __all__ = [
     "Descriptor",
     "TensorDescriptor",
     "as_block",
+    "async_copy",
+    "async_load",
     "barrier",
+    "constexpr_function",
     "fence_async_shared",
     "gl",
     "jit",

@@ -1,0 +1,107 @@
+"""Folds one block of keys into a consumer's softmax state. QK of a block and PV of the last are in flight together."""
+
+from typing import Any, NamedTuple
+
+from ..attention.logits import tanh
+from ..attention.softmax import FLOOR
+from . import rings
+from .rings import Ring
+from .versions import constexpr_function, gl, jit, mma, mma_wait
+
+ROWS = gl.constexpr(64)
+
+
+class Operands(NamedTuple):
+    q_ring: Any
+    q_stage: Any
+    k_ring: Any
+    v_ring: Any
+    scale: Any
+    tanh_scale: Any
+
+
+@constexpr_function
+def layout(columns: int) -> Any:
+    """Of a warpgroup's product."""
+    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@jit
+def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounds each pair into its first word. 16-bit values that cross a loop's back edge would be shuffled there."""
+    ASM: gl.constexpr = "cvt.rn." + ("bf16x2" if DTYPE == gl.bfloat16 else "f16x2") + ".f32 $0, $3, $2; mov.b32 $1, 0;"
+    return gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [weights], gl.int32, is_pure=True, pack=2)
+
+
+@jit
+def _start_scores(operands: Operands, use: gl.tensor) -> gl.tensor:
+    q_ring, q_stage, k_ring, _, _, _ = operands
+    KEYS: gl.constexpr = k_ring.buffers.shape[1]
+    stage, product = rings.acquire(k_ring, use), gl.zeros([ROWS, KEYS], gl.float32, layout(KEYS))
+    for index in gl.static_range(k_ring.buffers.shape[0] // k_ring.full.shape[0]):
+        q, k = rings.panel(q_ring, q_stage, index), rings.panel(k_ring, stage, index)
+        product = mma(q, k.permute((1, 0)), product, use_acc=index > 0, is_async=True)
+    return product
+
+
+@jit
+def start_values(v_ring: Ring, use: gl.tensor, acc: gl.tensor, words: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The product, and its operand, which must be kept alive until it is done. Unpacking costs no instruction."""
+    DTYPE: gl.constexpr = v_ring.buffers.dtype
+    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, is_pure=True, pack=2)
+    p = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, k_width=2), assert_trivial=True)
+    return mma(p, v_ring.buffers.index(rings.acquire(v_ring, use)), acc, is_async=True), p
+
+
+@jit
+def _shape(
+    scores: gl.tensor, operands: Operands, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
+) -> gl.tensor:
+    """Each row sees this block's keys before `end`, and under a window from `first` on. Without `end` it sees all."""
+    if SPEC.softcap:
+        scores = tanh(scores * operands.tanh_scale)
+    if end is not None:
+        column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+        visible = column < end[:, None]
+        if SPEC.window:
+            visible &= column >= first[:, None]
+        scores = gl.where(visible, scores, float("-inf"))
+    return scores
+
+
+@jit
+def for_values(rows: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    """One number for each row, as a column beside `acc`."""
+    return gl.convert_layout(rows, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+
+
+@jit
+def first_step(operands: Operands, use: gl.tensor, end: gl.tensor, first: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    V_DIM: gl.constexpr = SPEC.v_dim
+    scores = mma_wait(0, deps=[_start_scores(operands, use)])
+    rings.release(operands.k_ring, use)
+    scores = _shape(scores, operands, end, first, SPEC)
+    peak = gl.maximum(gl.max(scores, 1) * operands.scale, FLOOR)
+    weights = gl.exp2(scores * operands.scale - peak[:, None])
+    acc = gl.zeros([ROWS, V_DIM], gl.float32, layout(V_DIM))
+    return acc, _pack(weights, operands.v_ring.buffers.dtype), peak, gl.sum(weights, 1)
+
+
+@jit
+def step(
+    state: gl.tuple, operands: Operands, use: gl.tensor, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
+) -> gl.tuple:
+    acc, words, peak, total = state
+    qk = _start_scores(operands, use)
+    pv, p = start_values(operands.v_ring, use - 1, acc, words)
+    scores = mma_wait(1, deps=[qk])
+    rings.release(operands.k_ring, use)
+    scores = _shape(scores, operands, end, first, SPEC)
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * operands.scale)
+    weights = gl.exp2(scores * operands.scale - new_peak[:, None])
+    decay = gl.exp2(peak - new_peak)
+    total = total * decay + gl.sum(weights, 1)
+    # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
+    acc, p = mma_wait(0, deps=[pv, p])
+    rings.release(operands.v_ring, use - 1)
+    return acc * for_values(decay, acc), _pack(weights, p.dtype), new_peak, total

@@ -1,0 +1,62 @@
+"""Fills the rings with queries, keys and values, in the order in which the consumers want them."""
+
+from ..specs import View
+from . import gather, schedule, transfers
+from .blocks import ROWS
+from .gather import Pages
+from .rings import Ring
+from .schedule import Item, Work
+from .versions import gl, jit
+
+
+@jit
+def _locate(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """For TMA: the batch entry or page that holds the whole block, its first token there, and where the keys end."""
+    outer, token, end = item.kv_outer, item.kv_start + block * SPEC.keys, item.kv_start + item.keys
+    if SPEC.page_size:
+        page = gl.load(pages.table + outer.to(gl.int64) * pages.stride + token // SPEC.page_size, token < end, -1)
+        is_in_pool, count = (page >= 0) & (page < pages.count), gl.minimum(end - token, SPEC.keys)
+        outer, token = gl.where(is_in_pool, page, 0).to(gl.int32), token % SPEC.page_size
+        end = token + gl.where(is_in_pool, count, 0)
+    return outer, token, end
+
+
+@jit
+def produce(
+    work: Work,
+    q_ring: Ring,
+    k_ring: Ring,
+    v_ring: Ring,
+    inputs: gl.tuple,
+    fresh_k: View | None,
+    fresh_v: View | None,
+    pages: Pages,
+    SPEC: gl.constexpr,
+) -> None:
+    q, k, v = inputs
+    CONSUMERS: gl.constexpr = SPEC.consumers
+    q_use, use = gl.to_tensor(0), gl.to_tensor(0)
+    for turn in range(schedule.rounds(work)):
+        item = schedule.item(work, turn, SPEC)
+        if item.q_first < item.q_end:
+            kv_head, page = item.head // SPEC.group, 0
+            if SPEC.gather:
+                page = gather.look_up(pages, item, item.blocks - 1, SPEC)
+            for step in range(item.blocks):
+                block = item.blocks - 1 - step
+                if SPEC.gather:
+                    gather.refill(k_ring, use + step, k, fresh_k, page, pages, item, block, SPEC)
+                    following = gather.look_up(pages, item, block - 1, SPEC)
+                else:
+                    outer, token, end = _locate(pages, item, block, SPEC)
+                    transfers.refill(k_ring, use + step, k, outer, kv_head, token, end)
+                if step == 0:
+                    for part in gl.static_range(CONSUMERS):
+                        first = item.q_first + part * ROWS
+                        transfers.refill(q_ring, q_use + part, q, item.q_outer, item.head, first, item.q_end)
+                if SPEC.gather:
+                    gather.refill(v_ring, use + step, v, fresh_v, page, pages, item, block, SPEC)
+                    page = following
+                else:
+                    transfers.refill(v_ring, use + step, v, outer, kv_head, token, end)
+            q_use, use = q_use + CONSUMERS, use + item.blocks
