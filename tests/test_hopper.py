@@ -20,7 +20,13 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def only_the_hopper_kernel(ops, monkeypatch):
     launch = importlib.import_module(f"{ops.__name__}._launch.attention")
-    monkeypatch.setattr(launch, "_attend_within_limits", lambda *_: pytest.fail("the portable kernel was chosen"))
+    portable = launch._attend_within_limits
+
+    def only_for_short_sequences(problem, card, most_queries=None):
+        assert most_queries is not None, "the portable kernel was chosen"
+        portable(problem, card, most_queries)
+
+    monkeypatch.setattr(launch, "_attend_within_limits", only_for_short_sequences)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -119,6 +125,11 @@ def test_extend_reads_the_pool_and_then_the_fresh_keys(ops, window):
         visible = reference.band(len(own), batch.kv_lens[index], window and window - 1, 0)
         reference.check(own, None, batch.q[index], batch.k[index], batch.v[index], visible=visible)
     assert (out[-300:] == 7).all()
+
+
+def test_prefill_among_decodes(ops):
+    batch = Batch(GPU, [(1, 1900), (16, 300), (17, 300), (700, 1300), (0, 9), (1, 0), (4, 77)], (4, 2), (128, 128))
+    batch.check(batch.paged(ops, causal=True), True)
 
 
 def test_one_sequence_whose_length_is_on_the_device(ops):

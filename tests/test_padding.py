@@ -143,7 +143,7 @@ X, TWO = torch.ones(2, 3, dtype=torch.int64), ints([1, 2], "cpu")
     "call, error, message",
     [
         (lambda ops: ops.get_padding_offset(X, TWO[:1], 3), ValueError, "seq_lens must have 2 entries"),
-        (lambda ops: ops.get_padding_offset(X, TWO, TWO.sum()), TypeError, "token_num must be an integer"),
+        (lambda ops: ops.get_padding_offset(X, TWO, TWO), TypeError, "token_num must be an integer"),
         (lambda ops: ops.get_padding_offset(X, TWO, -1), ValueError, "token_num must be at least 0"),
         (lambda ops: ops.unpad(X), ValueError, "lengths or mask, got neither"),
         (lambda ops: ops.unpad(X, mask=X.T), ValueError, r"mask must have shape \[2, 3\]"),

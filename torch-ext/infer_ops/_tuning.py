@@ -78,10 +78,16 @@ def fresh_keys(tiles: Tiles) -> int:
     return min(tiles.keys, 32) if tiles.rows <= 32 else tiles.keys
 
 
+def resident_programs(card: Card, tiles: Tiles) -> int:
+    """How many programs it takes to fill the card."""
+    return card.cores * max(
+        1, min(card.shared_bytes // tiles.shared_bytes, 3 if tiles.rows == 16 else 8 // tiles.warps)
+    )
+
+
 def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, most: int) -> int:
     """As many splits as run at once, if each has enough keys, and no more than `most`."""
-    per_core = max(1, min(card.shared_bytes // tiles.shared_bytes, 3 if tiles.rows == 16 else 8 // tiles.warps))
-    limits = card.cores * per_core // programs, keys // MIN_SPLIT_KEYS, most, MAX_SPLITS
+    limits = resident_programs(card, tiles) // programs, keys // MIN_SPLIT_KEYS, most, MAX_SPLITS
     splits = max(1, min(limits))
     return splits if keys - keys // splits >= MERGE_COST_KEYS else 1
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 TMA_SPAN = 2**30  # see hopper/transfers.py
+PLAN_FIELDS, PLAN_SEQUENCES = 5, 1024  # see attention/balance.py
 
 
 class View(NamedTuple):

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import _tuning
-from .._device.specs import Features, Fp8, Part, Tiles
+from .._device.specs import Features, Fp8, Part
 from .._problem import UNBOUNDED, Problem
 from .._tuning import Card, ceil_div
-from . import hopper, merge, runtime
+from . import hopper, runtime, splits
 from .runtime import stride, view
 
+SHORT_ROWS = 32  # queries times the heads in a group
 X: Any = {"pf": True, "dep": 2}
 
 
@@ -21,20 +22,25 @@ def attend(problem: Problem) -> None:
     runtime.mark_written(problem.out)
     if problem.batch == 0:
         _clear(problem)
-    elif hopper.serves(problem, card):
+    elif not hopper.serves(problem, card):
+        _attend_within_limits(problem, card)
+    elif problem.cu_seqlens_q is None or not splits.can_plan(problem) or X.get("whole"):
         hopper.attend(problem, card)
     else:
-        _attend_within_limits(problem, card)
+        # Decode and verification among the prefills would each take a whole tile for every head.
+        few = max(SHORT_ROWS * problem.k.shape[2] // problem.q.shape[2], 1)
+        hopper.attend(problem, card, few + 1)
+        _attend_within_limits(problem, card, few)
 
 
-def _attend_within_limits(problem: Problem, card: Card) -> None:
+def _attend_within_limits(problem: Problem, card: Card, most_queries: int = UNBOUNDED) -> None:
     """Shared memory is estimated. If this compiler needs more for this mix of options, smaller tiles are tried."""
     from triton import OutOfResources
 
     try:
-        _attend_portable(problem, card)
+        _attend_portable(problem, card, most_queries)
     except OutOfResources:
-        _attend_portable(problem, card._replace(shared_bytes=card.shared_bytes // 2))
+        _attend_portable(problem, card._replace(shared_bytes=card.shared_bytes // 2), most_queries)
 
 
 def _clear(problem: Problem) -> None:
@@ -44,7 +50,7 @@ def _clear(problem: Problem) -> None:
             problem.lse.detach().fill_(-math.inf)
 
 
-def _attend_portable(problem: Problem, card: Card) -> None:
+def _attend_portable(problem: Problem, card: Card, most_queries: int) -> None:
     from .._device.attention.kernel import attend as kernel
 
     p = problem
@@ -55,17 +61,12 @@ def _attend_portable(problem: Problem, card: Card) -> None:
     has_fresh = p.fresh_k is not None and p.fresh_v is not None
     cached_shares, fresh_shares = _v_in_k(p.k, p.v), _v_in_k(p.fresh_k, p.fresh_v)
 
-    rows_per_sequence = ceil_div(outer * tokens * group, p.batch)
+    rows_per_sequence = ceil_div(outer * tokens * group, p.batch) if most_queries == UNBOUNDED else group
     tiles = _tuning.attention_tiles(
         card, _tuning.tile_rows(rows_per_sequence), qk_dim, v_dim, p.q.element_size(), masked,
         cached_shares and (fresh_shares or not has_fresh),
     )  # fmt: skip
-    per_tile = kv_heads * ceil_div(v_dim, tiles.v_block)
-    busy = p.batch * ceil_div(rows_per_sequence, tiles.rows)
-    slots = busy if p.cu_seqlens_q is None else tokens * group // tiles.rows + p.batch + 2
-    splits = p.num_splits or _splits(p, card, tiles, busy * per_tile)
-    split_out = p.q.new_empty((outer * tokens, heads, splits, v_dim) if splits > 1 else 0, dtype=torch.float32)
-    split_lse = split_out.new_empty(split_out.shape[:3]) if splits > 1 else split_out
+    parts = splits.prepare(p, card, tiles, most_queries)
 
     fp8 = _fp8_as_bytes(p.k.dtype, card)
     k, v = (p.k, p.v) if fp8 is None else (p.k.view(torch.uint8), p.v.view(torch.uint8))
@@ -78,10 +79,10 @@ def _attend_portable(problem: Problem, card: Card) -> None:
     )
     features = _features(p, upcast, card)
     runtime.launch(
-        kernel, slots * splits * per_tile, p.q.device,
+        kernel, parts.slots * parts.per_slot * kv_heads * ceil_div(v_dim, tiles.v_block), p.q.device,
         view(p.q), view(p.out), view(k), view(v),
         *(x if x is None else view(x) for x in (p.fresh_k, p.fresh_v, p.carry)), p.carry_lse,
-        p.lse, split_out, split_lse, splits, p.batch, tokens, p.capacity,
+        p.lse, parts.out, parts.lse, parts.per_slot, parts.plan, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
         0 if p.page_table is None else p.page_table.shape[1] - 1, pages,
         p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
@@ -89,17 +90,7 @@ def _attend_portable(problem: Problem, card: Card) -> None:
         None if p.skip_cached else cached, fresh, has_fresh, tiles, features,
         num_warps=tiles.warps, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
-    if splits > 1:
-        span = None if p.clear_padding else p.cu_seqlens_q
-        states = split_out.permute(2, 0, 1, 3), split_lse.permute(2, 0, 1)
-        merge.merge_stack(p.out, p.lse, *states, False, span, features.dependent_launch * X["dep"])
-
-
-def _splits(problem: Problem, card: Card, tiles: Tiles, programs: int) -> int:
-    keys = problem.capacity if problem.cu_seqlens_k is None else problem.capacity // problem.batch
-    keys = min(keys, problem.left + problem.right + tiles.rows)
-    split_bytes = 4 * (problem.out.numel() + problem.out.shape[:3].numel())
-    return _tuning.key_splits(card, tiles, programs, keys, problem.scratch_bytes // split_bytes)
+    splits.finish(p, parts, features.dependent_launch * X["dep"])
 
 
 def _features(problem: Problem, upcast: bool, card: Card) -> Features:

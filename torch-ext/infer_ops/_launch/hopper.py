@@ -24,7 +24,9 @@ Z: Any = {}
 def serves(problem: Problem, card: Card) -> bool:
     p = problem
     outer, tokens, heads, dim = p.q.shape
-    if card.arch != 90 or outer * tokens < MIN_QUERIES * p.batch or p.num_splits > 1:
+    # A packed batch is worth it if it may be one long prompt among decodes, and is unlikely to be all verification.
+    least = MIN_QUERIES * p.batch if p.cu_seqlens_q is None else min(MIN_QUERIES * p.batch, 512 + 16 * p.batch)
+    if card.arch != 90 or outer * tokens < least or p.num_splits > 1:
         return False
     options = p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.alibi_slopes
     plain = all(option is None for option in options) and not (p.xai_length or p.skip_cached or p.skip_fresh)
@@ -46,7 +48,8 @@ def serves(problem: Problem, card: Card) -> bool:
     )
 
 
-def attend(problem: Problem, card: Card) -> None:
+def attend(problem: Problem, card: Card, least_queries: int = 0) -> None:
+    """Sequences with fewer queries than the least are left out."""
     from .._device.hopper.kernel import attend as kernel
 
     p, spec = problem, _choose(problem)
@@ -70,7 +73,7 @@ def attend(problem: Problem, card: Card) -> None:
     runtime.launch(
         kernel, programs, p.q.device, *tensors, *outer_tokens, fresh_k, fresh_v,
         p.page_table, stride(p.page_table, 0), len(p.k), p.lse, carry, p.carry_lse, p.sinks, *scales,
-        lanes, section_lanes, slots, p.batch, tokens, p.capacity, p.left, p.right, 0,
+        lanes, section_lanes, slots, p.batch, tokens, p.capacity, p.left, p.right, least_queries,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec,
         num_warps=4, maxnreg=168 if spec.consumers == 2 else 128,
     )  # fmt: skip

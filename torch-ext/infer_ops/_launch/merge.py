@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._problem import Problem
 from .._tuning import ceil_div, power_of_two
 from . import runtime
 from .runtime import view
@@ -43,5 +44,19 @@ def merge_stack(
         view(out), lse, view(outs), lses, *lses.stride(), states, tokens * heads, out.shape[-3],
         cu_seqlens, 0 if cu_seqlens is None else len(cu_seqlens) - 1,
         heads, dim, rows, state_block, columns, base2, dependent,
+        num_warps=rows, **({"launch_pdl": True} if dependent else {}),
+    )  # fmt: skip
+
+
+def merge_planned(problem: Problem, outs: Tensor, lses: Tensor, plan: Tensor, used_rows: int, dependent: bool) -> None:
+    """`outs` is `[slots, KV heads, rows of a tile, Dv]`, and no tile has more than `used_rows`."""
+    from .._device.attention.merge import merge_planned as kernel
+
+    (slots, kv_heads, tile, dim), (_, tokens, heads, _), rows = outs.shape, problem.q.shape, 4
+    columns, row_blocks = min(power_of_two(dim), 128), ceil_div(used_rows, rows)
+    runtime.launch(
+        kernel, slots * kv_heads * row_blocks * ceil_div(dim, columns), outs.device,
+        view(problem.out), problem.lse, outs, lses, plan, tokens if problem.cu_seqlens_q is None else 0, row_blocks,
+        heads, heads // kv_heads, dim, tile, rows, 8, columns, dependent,
         num_warps=rows, **({"launch_pdl": True} if dependent else {}),
     )  # fmt: skip

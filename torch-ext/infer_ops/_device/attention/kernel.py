@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..bits import depth
 from ..specs import View
-from . import keys, sequences, softmax
+from . import balance, keys, sequences, softmax
 from .keys import Source
 from .logits import Rows, Rules
 from .softmax import LOG2_E, State
@@ -57,6 +57,7 @@ def attend(
     split_out: tl.tensor,  # fp32 [B * T * H, splits, Dv]; with split_lse, it replaces out and lse if splits > 1
     split_lse: tl.tensor,
     splits: tl.tensor,
+    plan: tl.tensor | None,  # gives each slot its own splits, whose results are then [slot, KV head, row, Dv]
     batch: tl.tensor,
     tokens: tl.tensor,
     capacity: tl.tensor,
@@ -110,7 +111,10 @@ def attend(
     kv_head, v_block = program % KV_HEADS, program // KV_HEADS % V_BLOCKS
     split = program // (KV_HEADS * V_BLOCKS) % splits
     slot = (tl.num_programs(0) - 1 - program) // (KV_HEADS * V_BLOCKS * splits)
-    sequence, q_start, q_count, tile = sequences.find_queries(slot, cu_seqlens_q, batch, tokens, GROUP, ROWS)
+    if plan is None:
+        sequence, q_start, q_count, tile = sequences.find_queries(slot, cu_seqlens_q, batch, tokens, GROUP, ROWS)
+    else:
+        sequence, q_start, q_count, tile, split, splits = balance.read_plan(plan, slot)
     is_real = (sequence >= 0) & (sequence < batch)
     if (tile * ROWS >= q_count * GROUP) | ~(is_real | FEATURES.clear_padding):
         return
@@ -202,8 +206,11 @@ def attend(
     normaliser, row_lse = softmax.finish(state.peak, state.total)
     result = state.acc * normaliser[:, None]
     if splits > 1:
-        tl.store(split_out + (flat_row * splits + split)[:, None] * FEATURES.v_dim + column, result, inside)
-        tl.store(split_lse + flat_row * splits + split, row_lse, valid & (v_block == 0))
+        place = flat_row * splits + split
+        if plan is not None:
+            place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
+        tl.store(split_out + place[:, None] * FEATURES.v_dim + column, result, inside)
+        tl.store(split_lse + place, row_lse, valid & (v_block == 0))
     else:
         tl.store(keys.row_starts(out, q_outer, q_start + token, head)[:, None] + column, result, inside)
         if lse is not None:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..specs import View
+from .balance import read_plan
 from .keys import row_starts
 from .softmax import FLOOR, LN_2, LOG2_E
 
@@ -23,6 +24,40 @@ def _finish(peak: tl.tensor, total: tl.tensor, BASE2: tl.constexpr) -> tuple[tl.
 @triton.jit
 def _weighted(rows: tl.tensor, weight: tl.tensor) -> tl.tensor:
     return tl.where(weight == 0, 0.0, rows.to(tl.float32) * weight)
+
+
+@triton.jit
+def _fold(
+    first_state: tuple[tl.tensor, tl.tensor],  # the addresses of each row's values, and of its LSE
+    out_step: tl.tensor,
+    lse_step: tl.tensor,
+    states: tl.tensor,
+    valid: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+    STATES: tl.constexpr,
+    BASE2: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    outs, lses = first_state
+    acc = tl.zeros([valid.shape[0], column.shape[0]], tl.float32)
+    peak, total = tl.full(valid.shape, FLOOR, tl.float32), tl.zeros(valid.shape, tl.float32)
+    # While the states are being written, an empty first turn brings this loop's code into the cache.
+    for first in range(-STATES if DEPENDENT == 2 else 0, states, STATES):
+        if DEPENDENT:
+            if first == 0:
+                tl.extra.cuda.gdc_wait()
+        state = (first + tl.arange(0, STATES)).to(tl.int64)[None, :]
+        present = valid[:, None] & (state >= 0) & (state < states)
+        starts = outs[:, None] + state * out_step
+        block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
+        levels = tl.load(lses[:, None] + state * lse_step, present, float("-inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(levels, 1))
+        weights, decay = _weight(levels, new_peak[:, None], BASE2), _weight(peak, new_peak, BASE2)
+        acc = _weighted(acc, decay[:, None]) + tl.sum(_weighted(block, weights[:, :, None]), 1)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    normaliser, level = _finish(peak, total, BASE2)
+    return acc * normaliser[:, None], level
 
 
 @triton.jit(do_not_specialize=["row_count"], do_not_specialize_on_alignment=["lse", "a_lse", "b_lse", "keep"])
@@ -94,27 +129,51 @@ def merge_stack(
     valid = row < row_count
     if cu_seqlens is not None:
         valid &= (token >= tl.load(cu_seqlens)) & (token < tl.load(cu_seqlens + batch))
+    levels = lses + token.to(tl.int64) * lses_token + head.to(tl.int64) * lses_head
+    first = row_starts(outs, token * 0, token, head), levels
+    merged, level = _fold(first, outs.outer, lses_state, states, valid, column, DIM, STATES, BASE2, DEPENDENT)
     target = row_starts(out, token // tokens, token % tokens, head)
-
-    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
-    peak, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-    # While the states are being written, an empty first turn brings this loop's code into the cache.
-    for first in range(-STATES if DEPENDENT == 2 else 0, states, STATES):
-        if DEPENDENT:
-            if first == 0:
-                tl.extra.cuda.gdc_wait()
-        state = (first + tl.arange(0, STATES)).to(tl.int64)[None, :]
-        present = valid[:, None] & (state >= 0) & (state < states)
-        starts = row_starts(outs, state, token[:, None], head[:, None])
-        block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
-        at = (token.to(tl.int64) * lses_token + head.to(tl.int64) * lses_head)[:, None] + state * lses_state
-        levels = tl.load(lses + at, present, float("-inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(levels, 1))
-        weights, decay = _weight(levels, new_peak[:, None], BASE2), _weight(peak, new_peak, BASE2)
-        acc = _weighted(acc, decay[:, None]) + tl.sum(_weighted(block, weights[:, :, None]), 1)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
-
-    normaliser, level = _finish(peak, total, BASE2)
-    tl.store(target[:, None] + column[None, :], acc * normaliser[:, None], valid[:, None] & (column < DIM))
+    tl.store(target[:, None] + column[None, :], merged, valid[:, None] & (column < DIM))
     if lse is not None:
         tl.store(lse + row, level, valid & (tl.program_id(0) % BLOCKS == 0))
+
+
+@triton.jit(do_not_specialize=["tokens", "row_blocks"], do_not_specialize_on_alignment=["lse"])
+def merge_planned(
+    out: View,
+    lse: tl.tensor | None,
+    outs: tl.tensor,  # [slot, KV head, row of the tile, Dv]
+    lses: tl.tensor,
+    plan: tl.tensor,
+    tokens: tl.tensor,  # of a batch entry, or 0 if they are packed
+    row_blocks: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    STATES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """The programs of a tile's first slot merge its splits, if it has several."""
+    BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
+    KV_HEADS: tl.constexpr = HEADS // GROUP
+    program, column = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    own_row, program = program % row_blocks * ROWS + tl.arange(0, ROWS), program // row_blocks
+    sequence, q_start, q_count, tile, split, splits = read_plan(plan, program // KV_HEADS)
+    if (split == 0) & (splits > 1):
+        row = tile * TILE + own_row
+        token, head, valid = q_start + row // GROUP, program % KV_HEADS * GROUP + row % GROUP, row // GROUP < q_count
+        place = program.to(tl.int64) * TILE + own_row
+        first, step = (outs + place * DIM, lses + place), KV_HEADS * TILE
+        merged, level = _fold(first, step * DIM, step, splits, valid, column, DIM, STATES, False, DEPENDENT)
+        outer = tl.where(tokens > 0, sequence, 0)
+        tl.store(
+            row_starts(out, outer, token, head)[:, None] + column[None, :], merged, valid[:, None] & (column < DIM)
+        )
+        if lse is not None:
+            tl.store(lse + (outer * tokens + token) * HEADS + head, level, valid & (tl.program_id(0) % BLOCKS == 0))
+    elif DEPENDENT:
+        if tl.program_id(0) == 0:
+            tl.extra.cuda.gdc_wait()  # or this kernel might end before the one that it follows

@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _read(pointer: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def read_length(pointer: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(pointer), 0), limit).to(tl.int32)
 
 
@@ -35,7 +35,7 @@ def find_queries(
         start, end = slot * 0, tokens
         while sequence < highest:
             middle = (sequence + highest + 1) >> 1
-            first = _read(cu_seqlens + middle, tokens)
+            first = read_length(cu_seqlens + middle, tokens)
             reached = first * GROUP // ROWS + middle < slot
             sequence, start = tl.where(reached, middle, sequence), tl.where(reached, first, start)
             highest, end = tl.where(reached, highest, middle - 1), tl.where(reached, end, first)
@@ -54,10 +54,10 @@ def find_keys(
     """Where a sequence's cached keys start, and how many there are."""
     start, end = sequence * 0, capacity
     if cu_seqlens is not None:
-        start, end = _read(cu_seqlens + sequence, capacity), _read(cu_seqlens + sequence + 1, capacity)
+        start, end = read_length(cu_seqlens + sequence, capacity), read_length(cu_seqlens + sequence + 1, capacity)
     if starts is not None:
-        start = tl.minimum(start + _read(starts + sequence, capacity), capacity)
+        start = tl.minimum(start + read_length(starts + sequence, capacity), capacity)
     count = tl.maximum(end - start, 0)
     if lengths is not None:
-        count = tl.minimum(count, _read(lengths + sequence, capacity))
+        count = tl.minimum(count, read_length(lengths + sequence, capacity))
     return start, count
