@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import llama, timing
-from .attention import check_rows, multiples, randn
+from .attention import check_rows, randn
 from .report import markdown
 from .timing import Call
 
@@ -53,7 +53,7 @@ def _column(ops: Any, queries: int, keys: int, loop_size: int) -> dict[str, str]
             f"FlashInfer loop, {at}": functools.partial(chunk_loop, q, *kv, loop_size) for at, kv in places.items()
         }
     for each in calls.values():
-        check_rows(each(), q, k, v, multiples(keys, 1)[None])
+        check_rows(each(), q, k, v)
     copy = "Plain copy of the pinned KV"
     calls[copy] = lambda: [x.copy_(host, non_blocking=True) for x, host in zip((k, v), places["pinned"], strict=True)]
 

@@ -9,14 +9,16 @@ from typing import Any
 import kernels
 import torch
 
-from . import attention, compression, offload, report, sampling, timing
+from . import attention, compression, offload, paged, report, sampling, timing
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = {
     suite.__name__: suite
-    for suite in (attention.prefill, attention.paged, attention.merge, sampling.sampling, sampling.sampling_variants)
+    for suite in (
+        *(attention.prefill, paged.paged, paged.paged_variants, paged.paged_fp8, attention.merge),
+        *(sampling.sampling, sampling.sampling_variants, compression.compression),
+    )
 }
-SUITES["compression"] = compression.compression
 # These time whole calls on the wall clock, and each returns its own page.
 PAGES = {page.__name__: page for page in (offload.offload, offload.offload_million, offload.offloaded_cache)}
 PAGES |= {page.__name__: page for page in (compression.padding, compression.compressed_cache)}

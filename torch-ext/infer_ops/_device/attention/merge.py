@@ -28,7 +28,7 @@ def _weighted(rows: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fold(
-    first_state: tuple[tl.tensor, tl.tensor],  # the addresses of each row's values, and of its LSE
+    first_state: tl.tuple,  # the addresses of each row's values, and of its LSE
     out_step: tl.tensor,
     lse_step: tl.tensor,
     states: tl.tensor,
