@@ -184,10 +184,15 @@ def paged_variants(ops: Any) -> Iterator[Workload]:
 def paged_fp8(ops: Any) -> Iterator[Workload]:
     """Decode over fp8 KV, beside our own decode over the same values in bf16"""
     for name in "decode", "decode-long":
-        batch = PagedBatch(PAGED[name])
-        small = [x.to(torch.float8_e4m3fn) for x in (batch.k, batch.v)]
-        batch.k.copy_(small[0])
-        batch.v.copy_(small[1])
-        call = functools.partial(ops.paged_attention, batch.q, *small, batch.table, batch.lengths)
-        contenders = {OURS: functools.partial(functools.partial, call), "bf16": functools.partial(batch.ours, ops)}
-        yield Workload(name, dict(contenders), batch.check, nbytes=2 * small[0].nbytes + 2 * batch.q.nbytes)
+        yield _fp8(ops, name)
+
+
+def _fp8(ops: Any, name: str) -> Workload:
+    batch = PagedBatch(PAGED[name])
+    k, v = (x.to(torch.float8_e4m3fn) for x in (batch.k, batch.v))
+    batch.k[:], batch.v[:] = k, v
+    contenders: dict[str, Callable[[], Call]] = {
+        OURS: lambda: lambda: ops.paged_attention(batch.q, k, v, batch.table, batch.lengths),
+        "bf16": lambda: batch.ours(ops),
+    }
+    return Workload(name, contenders, batch.check, nbytes=2 * k.nbytes + 2 * batch.q.nbytes)
