@@ -62,11 +62,11 @@ def outcomes(ops: Any, model: Any, context: list[int], later: list[int], scored:
                 press = getattr(ops, f"{name}Press")(1 - share)
                 result[name, share] = judge(DynamicCache([press.compress(*arguments) for arguments in layers]))
     result[WHOLE, 1] = judge(whole)
-    for name, adaptive in ("CompressedCache", False), ("CompressedCache, adaptive", True):
+    for name, options in {"": {}, ", adaptive": {"adaptive": True}, ", SnapKV": {"press": ops.SnapKVPress()}}.items():
         for share in SHARES:
-            cache = ops.hf.CompressedCache(model.config, int(share * CONTEXT), chunk_size=CHUNK, adaptive=adaptive)
+            cache = ops.hf.CompressedCache(model.config, int(share * CONTEXT), chunk_size=CHUNK, **options)
             model(ids, logits_to_keep=1, **{keyword: cache})
-            result[name, share] = judge(cache)
+            result[f"CompressedCache{name}", share] = judge(cache)
     return result
 
 

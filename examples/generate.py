@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--budget", type=int, help="compress the KV cache to this many tokens (default with --press: 512)"
     )
-    parser.add_argument("--press", choices=PRESSES, help="what chooses those tokens (default with --budget: snapkv)")
+    parser.add_argument("--press", choices=PRESSES, help="what chooses those tokens (default with --budget: keydiff)")
     parser.add_argument("--kernel", help="a published copy of the package to trust and run (default: the local build)")
     args = parser.parse_args()
     if args.max_new_tokens < 1:
@@ -100,7 +100,7 @@ def load_model(name: str, attention: str, device: torch.device) -> tuple[Any, An
 def cache_options(ops: ModuleType, model: Any, args: argparse.Namespace) -> dict[str, Any]:
     """What `generate` needs for a new cache of the kind that the flags ask for."""
     if args.compress:
-        press = getattr(ops, PRESSES[args.press or "snapkv"])()
+        press = getattr(ops, PRESSES[args.press or "keydiff"])()
         return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press), "prefill_chunk_size": 8192}
     if args.offload is None:
         return {}

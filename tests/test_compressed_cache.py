@@ -110,7 +110,7 @@ def test_each_padded_row_equals_its_solo_run(ops, press, padding, adaptive):
 @pytest.mark.parametrize("name", ["SnapKVPress", "TOVAPress"])
 def test_a_first_eviction_keeps_what_the_press_would(ops, name):
     model, press = tiny("llama", ops.hf.register()), getattr(ops, name)(0.25)
-    cache = ops.hf.CompressedCache(model.config, 90, press, chunk_size=30, protect_first=0)
+    cache = ops.hf.CompressedCache(model.config, 90, press, chunk_size=30, protect_first=0, protect_last=0)
     feed(model, cache, IDS, [70, 49, 1])
     whole = feed(model, plain := transformers.DynamicCache(), IDS, 120)
     with press(model):

@@ -12,6 +12,7 @@ from .._tuning import Card, ceil_div
 from . import merge, runtime
 
 MAX_UNPLANNED_KEYS = 1024  # in a split. Up to here, waiting for the longest costs about as much as planning
+MAX_PLANNED_ROWS = 32  # sequences with more fill the card with their tiles
 W: Any = {}
 
 
@@ -44,7 +45,7 @@ def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBO
     shares = max(_tuning.resident_programs(card, tiles) * W.get("waves", 1) // per_tile, 1)
     shape = min(slots, p.batch * ceil_div(most_queries * group, tiles.rows)) + shares, kv_heads, tiles.rows, v_dim
     is_worth_it = keys > W.get("keys", MAX_UNPLANNED_KEYS) * count and 4 * torch.Size(shape).numel() <= p.scratch_bytes
-    if most_queries == UNBOUNDED and not (is_worth_it and can_plan(p)):
+    if most_queries == UNBOUNDED and not (is_worth_it and tiles.rows <= MAX_PLANNED_ROWS and can_plan(p)):
         out = p.q.new_empty((outer * tokens, heads, count, v_dim) if count > 1 else 0, dtype=torch.float32)
         return Splits(slots, count, None, out, out.new_empty(out.shape[:3]) if count > 1 else out)
 

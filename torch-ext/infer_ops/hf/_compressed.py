@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin
 from .. import _checks as check
 from .. import _dispatch
 from .._core.compression import MAX_KEYS
-from ..presses import ExpectedAttentionPress, ScorerPress, SnapKVPress
+from ..presses import ExpectedAttentionPress, KeyDiffPress, ScorerPress
 from . import _rounds, _stored
 from ._cache import StoringCache
 from ._eviction import Policy, evict
@@ -29,11 +29,11 @@ class CompressedCache(StoringCache):
     Args:
         config: the model's configuration.
         budget: the tokens that each KV head of each row keeps at an eviction.
-        press: what scores them. Its ratio is not used. Default: `SnapKVPress()`.
+        press: what scores them. Its ratio is not used. Default: `KeyDiffPress()`.
         chunk_size: the tokens that a row takes between evictions. Default: a quarter of the budget, at least 16.
         adaptive: the heads of a layer share their budgets out by score.
         protect_first: this many of a row's first tokens always stay.
-        protect_last: the same for its latest tokens.
+        protect_last: the same for its latest tokens. Default: a quarter of the budget.
     """
 
     def __init__(
@@ -45,20 +45,22 @@ class CompressedCache(StoringCache):
         chunk_size: int | None = None,
         adaptive: bool = False,
         protect_first: int = 4,
-        protect_last: int = 0,
+        protect_last: int | None = None,
     ) -> None:
         budget = check.integer("budget", budget, 1, MAX_KEYS // 2)
         chunk = (
             max(budget // 4, 16) if chunk_size is None else check.integer("chunk_size", chunk_size, 1, MAX_KEYS // 2)
         )
-        first, last = check.integer("protect_first", protect_first, 0), check.integer("protect_last", protect_last, 0)
+        first = check.integer("protect_first", protect_first, 0)
+        last = min(budget // 4, max(budget - first, 0)) if protect_last is None else protect_last
+        last = check.integer("protect_last", last, 0)
         if first + last > budget:
             raise ValueError(f"budget must cover protect_first and protect_last, {first} + {last}; got {budget}")
         if press is not None and not isinstance(press, ScorerPress):
             raise TypeError(f"press must be a ScorerPress, got {type(press).__name__}")
         if isinstance(press, ExpectedAttentionPress):
             raise NotImplementedError(f"ExpectedAttentionPress needs hidden states, which {NAME} does not see")
-        policy, shared = Policy(press or SnapKVPress(), budget, chunk, bool(adaptive), first, last), Schedule()
+        policy, shared = Policy(press or KeyDiffPress(), budget, chunk, bool(adaptive), first, last), Schedule()
         super().__init__(config, lambda: CompressedLayer(policy, shared))
 
     def kept_positions(self, layer_idx: int) -> Tensor:
