@@ -39,4 +39,4 @@ def _blocks(features: int, itemsize: int) -> tuple[Any, int, int, int]:
 
     elements = min(BLOCK_BYTES // itemsize, 4096)
     columns = min(power_of_two(features), elements)
-    return move, min(elements // columns, 1024), columns, max(ceil_div(features, columns), 1)
+    return move, min(elements // columns, runtime.V.get("tokens", 1024)), columns, max(ceil_div(features, columns), 1)

@@ -17,6 +17,7 @@ FP8_FORMATS = {
     torch.float8_e4m3fnuz: Fp8(mantissa_bits=3, bias=8, largest=240.0, unsigned_zero=True),
 }
 
+V: Any = {"ints": True, "stream": True}
 _variants: dict[Any, Any] = {}
 
 
@@ -45,7 +46,11 @@ def launch(
             return launch(kernel, programs, device, *arguments, variant=variant, **options)
     key = None if variant is None else (kernel.fn, device.index, variant)
     if (compiled := _variants.get(key)) is not None:
-        compiled[programs, 1, 1](*arguments)
+        if V["ints"]:  # Triton asks the driver about each tensor, but takes a plain address as it is
+            arguments = tuple([x.data_ptr() if type(x) is Tensor else x for x in arguments])
+        compiled[programs, 1, 1](
+            *arguments, stream=torch._C._cuda_getCurrentRawStream(device.index) if V["stream"] else None
+        )
         return
     compiled = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
     if key is not None and device.type == "cuda":
