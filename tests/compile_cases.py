@@ -53,6 +53,15 @@ def offloaded(ops):
         ops.offloaded_attention(q, k, k, causal=True, sinks=empty(8), kv_chunk_size=128, **options)
 
 
+def hopper(ops):
+    """Each way in which the Hopper kernel gets its keys, at each head dim, and the planned decodes beside it."""
+    for dim, v_dim, page_size in (64, 64, 128), (128, 128, 1), (192, 128, 16), (256, 256, 16):
+        q, k, v = empty(300, 8, dim), empty(3, page_size, 2, dim), empty(3, page_size, 2, v_dim)
+        options = {"window": 99, "softcap": 9.0, "sinks": empty(8)} if dim == 256 else {}
+        ops.paged_attention(q, k, v, index(2, 9), index(2), cu_seqlens_q=index(3), **options)
+    extend(ops, 300)
+
+
 def quick(ops):
     """One kernel of each family."""
     paged(ops, 1, kv_dtype=E4M3)
@@ -66,12 +75,12 @@ def quick(ops):
 def tiles(ops):
     """Each tile height at each class of head dim, in 16 and 32 bits."""
     for dims, queries in itertools.product([(64, 64), (128, 128), (192, 128), (256, 256)], [1, 8, 16, 64]):
-        paged(ops, queries, dims)
+        paged(ops, queries, dims, num_splits=2)
     for dims, queries in itertools.product([(512, 512), (576, 512), (576, 576)], [1, 64]):
         paged(ops, queries, dims, FP16)
     for queries in 1, 64:
         paged(ops, queries, (576, 512), shared=True)
-        extend(ops, queries, (256, 256))
+        extend(ops, queries, (256, 256), k_scale=2.0)
     for dims in (17, 19), (64, 64), (256, 256), (576, 512):
         paged(ops, 64, dims, FP32)
     dense(ops, 300, FP16)
@@ -106,6 +115,8 @@ def compression(ops):
 def features(ops):
     quick(ops)
     offloaded(ops)
+    hopper(ops)
+    paged(ops, 1, batch=99, width=999, return_lse=True)
     for queries, dims in (1, (128, 128)), (64, (128, 128)), (64, (256, 256)):
         biases = {"softcap": 30.0, "sinks": empty(8), "alibi_slopes": empty(8), "k_scale": empty(2), "window": 9}
         paged(ops, queries, dims, kv_dtype=torch.float8_e5m2, tree_mask=index(2, queries).long(), **biases)

@@ -43,8 +43,9 @@ def test_matrix(build_dir, card, check):
 
 
 def test_lengths_and_batch_sizes_fork_no_variants(build_dir):
-    """One variant for each tile height, and one each for merging few and many splits; one for each kind of draw."""
-    expected = {"attention.kernel.attend": 4, "attention.merge.merge_stack": 2, "hopper.kernel.attend": 1}
+    """Four tile heights, two of them also planned; merges of few and many splits; dense and paged Hopper; two draws."""
+    expected = {"attention.kernel.attend": 6, "attention.merge.merge_stack": 2, "hopper.kernel.attend": 2}
+    expected |= {"attention.balance.make_plan": 2, "attention.merge.merge_planned": 2}
     expected |= {"sampling.penalties.penalise": 1, "sampling.groups.survey": 2, "sampling.sample.sample": 2}
     expected |= {"select.scores.geometry": 1, "select.top_k.rank": 1, "select.top_k.refine": 3, "select.top_k.emit": 1}
     expected |= {"rows.compact.compact": 1}

@@ -100,12 +100,18 @@ def test_the_cache_under_a_stall(ops, stall, stall_each_launch, cache_budget):
 
 @pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("sinks", [False, True])
-def test_runs_on_the_hopper_kernel(ops, monkeypatch, causal, sinks):
+@pytest.mark.parametrize("sinks, window", [(False, None), (True, None), (True, 500)])
+def test_runs_on_the_hopper_kernel(ops, monkeypatch, causal, sinks, window):
     launch = importlib.import_module(f"{ops.__name__}._launch.attention")
-    monkeypatch.setattr(launch, "_attend_within_limits", lambda *_: pytest.fail("the portable kernel was chosen"))
+    portable = launch._attend_within_limits
+
+    def only_for_a_few_queries(problem, card):
+        assert problem.q.shape[1] < 64, "the portable kernel was chosen"
+        portable(problem, card)
+
+    monkeypatch.setattr(launch, "_attend_within_limits", only_for_a_few_queries)
     batch = Batch(GPU, [(1100, 1400)] * 2, (32, 8), (128, 128), torch.bfloat16)
-    options = {"causal": causal, "sinks": 5 + batch.randn(32) if sinks else None}
+    options = {"causal": causal, "window": window, "sinks": 5 + batch.randn(32) if sinks else None}
     q, k, v = torch.stack(batch.q), torch.stack(batch.k).cpu(), torch.stack(batch.v).cpu()
     result = ops.offloaded_attention(q, k, v, q_chunk_size=640, kv_chunk_size=384, return_lse=True, **options)
     batch.check([x.flatten(0, 1) for x in result], **options)

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-PACKED = "packed", "batch_ids", "positions", "cu_seqlens", "cu_again", "offsets", "last"
-
 
 @dataclass(slots=True)
 class Move:
@@ -19,10 +17,7 @@ class Move:
     left: bool = False  # whether the padding comes before a row's tokens
     ranks: Tensor | None = None  # int32 [B, S]; replaces `left`: a real token's position plus 1, and 0 for padding
 
-    # Further results of packing.
-    batch_ids: Tensor | None = None  # [N]
-    cu_seqlens: Tensor | None = None  # [B + 1]
-    cu_again: Tensor | None = None  # comes with `offsets`
-    offsets: Tensor | None = None  # [B], the padding in earlier rows
-    positions: Tensor | None = None  # [N]
-    last: Tensor | None = None  # [B]
+    # The int32 results of packing share an allocation, to save host time: batch ids [N] and the running sum [B + 1],
+    # then either each row's last index [B] and the positions [N], or the padding before each row [B] and the sum again.
+    indices: Tensor | None = None
+    with_offsets: bool = False  # the second form

@@ -1,6 +1,5 @@
 """Removes the padding from a batch, and puts it back."""
 
-import math
 import numbers
 from typing import Any, NamedTuple, cast
 
@@ -11,7 +10,7 @@ from . import _checks as check
 from . import _debug, _dispatch
 from ._eager import padding as eager
 from ._launch import padding as kernels
-from ._padding import PACKED, Move
+from ._padding import Move
 
 MAX_TOKENS = 2**30
 TAIL_TOKEN = 2  # FastDeploy's
@@ -41,13 +40,12 @@ def get_padding_offset(input_ids: Tensor, seq_lens: Tensor, token_num: int | Ten
         and the running sum of the lengths `[B + 1]`, twice.
     """
     check.tensor("input_ids", input_ids, check.INDICES, dims=(2,))
-    batch, device, index = input_ids.shape[0], input_ids.device, torch.int32
-    lengths = check.vector("seq_lens", seq_lens, device, batch)
-    token_num = _check_sizes(input_ids.numel(), token_num)
-    packed, batch_ids = input_ids.new_empty(token_num), input_ids.new_empty(token_num, dtype=index)
-    offsets, sums_q = batch_ids.new_empty(batch), batch_ids.new_empty(batch + 1)
-    sums_k = torch.empty_like(sums_q)
-    _pack(Move(input_ids, packed, lengths, True, TAIL_TOKEN, False, None, batch_ids, sums_q, sums_k, offsets))
+    batch, width = input_ids.shape
+    lengths = check.vector("seq_lens", seq_lens, input_ids.device, batch)
+    token_num = _check_sizes(batch * width, token_num)
+    packed, indices = input_ids.new_empty(token_num), input_ids.new_empty(token_num + 3 * batch + 2, dtype=torch.int32)
+    _pack(Move(input_ids, packed, lengths, True, TAIL_TOKEN, False, None, indices, True))
+    batch_ids, sums_q, offsets, sums_k = indices.split_with_sizes((token_num, batch + 1, batch, batch + 1))
     return packed, offsets, batch_ids, sums_q, sums_k
 
 
@@ -69,18 +67,16 @@ def unpad(
         token_num: the packed length, at least the number of real tokens. Without it they are counted, which syncs.
     """
     _check_data("x", x, "[batch, tokens, ...]", 2)
-    batch, width = x.shape[:2]
+    batch, width, *features = x.shape
     lengths, ranks, left = _layout(lengths, mask, padding_side, x.device, batch)
     if mask is not None:
         check.shape("mask", mask, (batch, width), "the first two dimensions of x")
     token_num = _check_sizes(batch * width, int(lengths.clamp(0, width).sum()) if token_num is None else token_num)
-    sizes = batch + 1, token_num, token_num, batch
-    result = Unpadded(x.new_empty(token_num, *x.shape[2:]), *(x.new_empty(size, dtype=torch.int32) for size in sizes))
-    call = Move(_words(x, 2), _words(result.tokens, 1), lengths, True, 0, left, ranks, result.batch_ids)
-    call.cu_seqlens, call.positions, call.last = result.cu_seqlens, result.positions, result.last_indices
-    _pack(call)
-    _dispatch.refuse_gradients([result.tokens], [x])
-    return result
+    tokens, indices = x.new_empty(token_num, *features), x.new_empty(2 * (token_num + batch) + 1, dtype=torch.int32)
+    _pack(Move(_words(x, 2), _words(tokens, 1), lengths, True, 0, left, ranks, indices))
+    _dispatch.refuse_gradients([tokens], [x])
+    batch_ids, sums, last, positions = indices.split_with_sizes((token_num, batch + 1, batch, token_num))
+    return Unpadded(tokens, sums, positions, batch_ids, last)
 
 
 def pad(
@@ -147,9 +143,11 @@ def _layout(
 
 
 def _words(tensor: Tensor, dims: int) -> Tensor:
-    """With one dense dimension after the first `dims`, as integers. It is a view if the tensor is contiguous."""
-    flat = tensor.detach().reshape(*tensor.shape[:dims], math.prod(tensor.shape[dims:]))
-    return check.as_words(check.unit_stride(flat))
+    """As integers, with at most one dimension after the first `dims`, and that dense. It is a view if it can be."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.dim() > dims:
+        tensor = check.unit_stride(tensor.flatten(dims))
+    return tensor if tensor.dtype in check.INDICES else check.as_words(tensor)
 
 
 @torch.compiler.assume_constant_result
@@ -167,7 +165,7 @@ def _bits(value: Any, dtype: torch.dtype) -> int:
 
 def _run(call: Move) -> None:
     if _dispatch.is_debugging(call.padded):
-        name = "lengths" if call.offsets is None else "seq_lens"
+        name = "seq_lens" if call.with_offsets else "lengths"
         total = int(_debug.check_range(name, call.lengths, 0, call.padded.shape[1]).sum())
         if total > len(call.packed):
             raise ValueError(f"there are {total} real tokens, but the packed batch has room for {len(call.packed)}")
@@ -175,5 +173,5 @@ def _run(call: Move) -> None:
 
 
 # Two ops, so that each declares only what it writes.
-_pack = _dispatch.operator("pack_tokens", Move, PACKED)(_run)
+_pack = _dispatch.operator("pack_tokens", Move, ("packed", "indices"))(_run)
 _unpack = _dispatch.operator("unpack_tokens", Move, ("padded",))(_run)

@@ -73,7 +73,6 @@ class Features:
     mask_bits: bool
     clear_padding: bool
     carry: bool
-    prefetch: bool
     dependent_launch: bool  # the merge kernel may start before this one ends
 
 
@@ -98,6 +97,7 @@ class HopperSpec:
     softcap: bool
     carry: bool
     clear_padding: bool
+    lazy: bool = True
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ def move(call: Move) -> None:
     if not call.pack:
         call.padded.fill_(call.fill)[row, token] = call.packed[: len(row)]
         return
-    by_token = (call.packed, call.padded[row, token], call.fill), (call.batch_ids, row, -1)
-    for target, source, fill in *by_token, (call.positions, position[row, token], 0):
-        if target is not None:
-            target[: len(row)], target[len(row) :] = source, fill
-    offsets = torch.arange(batch, device=sums.device) * width - sums[:-1]
-    last = torch.where((lengths > 0) & (sums[1:] <= token_num), sums[1:] - 1, -1)
-    for target, source in (call.cu_seqlens, sums), (call.cu_again, sums), (call.offsets, offsets), (call.last, last):
-        if target is not None:
-            target.copy_(source)
+    assert call.indices is not None
+    call.packed[: len(row)], call.packed[len(row) :] = call.padded[row, token], call.fill
+    tail = 0, token_num - len(row)
+    if call.with_offsets:
+        rest = torch.arange(batch, device=sums.device) * width - sums[:-1], sums
+    else:
+        last = torch.where((lengths > 0) & (sums[1:] <= token_num), sums[1:] - 1, -1)
+        rest = last, torch.nn.functional.pad(position[row, token].long(), tail)
+    call.indices.copy_(torch.cat([torch.nn.functional.pad(row, tail, value=-1), sums, *rest]))

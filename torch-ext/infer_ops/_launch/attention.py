@@ -14,7 +14,6 @@ from . import hopper, runtime, splits
 from .runtime import stride, view
 
 SHORT_ROWS = 32  # queries times the heads in a group
-X: Any = {"pf": True, "dep": 2}
 
 
 def attend(problem: Problem) -> None:
@@ -24,7 +23,7 @@ def attend(problem: Problem) -> None:
         _clear(problem)
     elif not hopper.serves(problem, card):
         _attend_within_limits(problem, card)
-    elif problem.cu_seqlens_q is None or not splits.can_plan(problem) or X.get("whole"):
+    elif problem.cu_seqlens_q is None or not splits.can_plan(problem):
         hopper.attend(problem, card)
     else:
         # Decode and verification among the prefills would each take a whole tile for every head.
@@ -84,13 +83,12 @@ def _attend_portable(problem: Problem, card: Card, most_queries: int) -> None:
         *(x if x is None else view(x) for x in (p.fresh_k, p.fresh_v, p.carry)), p.carry_lse,
         p.lse, parts.out, parts.lse, parts.per_slot, parts.plan, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
-        0 if p.page_table is None else p.page_table.shape[1] - 1, pages,
-        p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
+        pages, p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
         p.sinks, p.alibi_slopes, stride(p.alibi_slopes, 0), p.boundaries, p.tree_mask, *_mask_arguments(p),
         None if p.skip_cached else cached, fresh, has_fresh, tiles, features,
         num_warps=tiles.warps, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
-    splits.finish(p, parts, features.dependent_launch * X["dep"])
+    splits.finish(p, parts, features.dependent_launch)
 
 
 def _features(problem: Problem, upcast: bool, card: Card) -> Features:
@@ -112,7 +110,6 @@ def _features(problem: Problem, upcast: bool, card: Card) -> Features:
         mask_bits=problem.mask_bits,
         clear_padding=problem.clear_padding,
         carry=problem.carry is not None,
-        prefetch=X["pf"] and card.arch > 0 and problem.capacity > 0,
         dependent_launch=card.arch >= 90,
     )
 

@@ -1,7 +1,5 @@
 """Launches the kernels that score, select and compact keys."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,6 @@ from . import runtime
 from .runtime import stride, view
 
 BLOCK_ELEMENTS = 4096
-Y: Any = {"norm": 4096, "nw": 4, "copy": 4096, "cw": 4, "sw": 8}
 
 
 def score(call: Scoring) -> None:
@@ -21,7 +18,7 @@ def score(call: Scoring) -> None:
 
     (batch, heads, width), dim, device = call.out.shape, call.k.shape[3], call.k.device
     columns, fp8 = max(power_of_two(dim), 16), runtime.FP8_FORMATS.get(call.k.dtype)
-    keys = max(Y["norm"] // columns, 2)
+    keys = max(BLOCK_ELEMENTS // columns, 2)
     if call.q is not None:
         keys = 16 if call.q.dtype == torch.float32 else 64 if columns <= 128 else 32
     spec = KeySpec(heads, dim, columns, keys, _page_size(call.k, call.page_table), fp8)
@@ -40,7 +37,7 @@ def score(call: Scoring) -> None:
         sums = call.out.new_empty(batch, heads, ceil_div(width, keys), columns)
         runtime.launch(geometry, programs, device, sums, *source, None, True, spec)
         anchor = torch.nn.functional.normalize(sums.sum(2), dim=2)
-    runtime.launch(geometry, programs, device, call.out, *source, anchor, False, spec, num_warps=Y["nw"])
+    runtime.launch(geometry, programs, device, call.out, *source, anchor, False, spec)
 
 
 def select(call: Selection) -> None:
@@ -56,25 +53,25 @@ def select(call: Selection) -> None:
     inputs = [part for x in (call.scores, protected, call.counts) for part in (x, stride(x, 0), stride(x, 1))]
     runtime.launch(
         top_k.rank, programs, device, *state, *inputs, call.kv_starts, call.kv_lens, heads, keys, blocks, keep,
-        call.protect_first, call.protect_last, num_warps=Y["sw"],
+        call.protect_first, call.protect_last,
     )  # fmt: skip
     for byte in range(1, passes):
-        runtime.launch(top_k.refine, programs, device, *state, tallies, blocks, byte, num_warps=Y["sw"])
-    runtime.launch(top_k.emit, programs, device, *state, tallies, blocks, call.positions, keep, num_warps=Y["sw"])
+        runtime.launch(top_k.refine, programs, device, *state, tallies, blocks, byte)
+    runtime.launch(top_k.emit, programs, device, *state, tallies, blocks, call.positions, keep)
 
 
 def compact(call: Compaction) -> None:
     from .._device.rows.compact import compact as kernel
 
     (batch, heads, keep), dims = call.positions.shape, (call.k.shape[3], call.v.shape[3])
-    slots = max(Y["copy"] // power_of_two(max(dims)), 2)
+    slots = max(BLOCK_ELEMENTS // power_of_two(max(dims)), 2)
     if call.back:
         runtime.mark_written(call.k, call.v)
     runtime.launch(
         kernel, batch * heads * ceil_div(keep, slots), call.k.device,
         *(view(check.as_words(x)) for x in (call.k, call.v, call.kept_k, call.kept_v)), call.positions,
         call.page_table, stride(call.page_table, 0), len(call.k), keep,
-        heads, *dims, slots, _page_size(call.k, call.page_table), call.back, num_warps=Y["cw"],
+        heads, *dims, slots, _page_size(call.k, call.page_table), call.back,
     )  # fmt: skip
 
 

@@ -18,6 +18,7 @@ HEAD_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)
 MIN_QUERIES = 64
 ROWS = 64  # of a consumer
 SECTION_BYTES = 2**24  # keys and values that are in use at once: L2 holds them even if each of its halves has a copy
+GATHER_REGISTERS = {64: 208, 128: 224, 192: 216, 256: 232}  # of a consumer, by head dim
 Z: Any = {}
 
 
@@ -61,7 +62,7 @@ def attend(problem: Problem, card: Card, least_queries: int = 0) -> None:
     section_lanes = min(lanes, spec.group * max(1, SECTION_BYTES // head_bytes))
     # The zigzag balances only lengths that the host knows. Ragged batches are left to the card's own scheduler.
     ragged = p.batch > 1 and any(x is not None for x in (p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens))
-    programs = lanes * slots if Z.get("ragged", ragged) else min(lanes * slots, card.cores)
+    programs = lanes * slots if ragged else min(lanes * slots, card.cores)
     k, v = (
         (view(x), 0) if spec.gather else _describe(x, spec.keys, columns)
         for x, columns in ((p.k, spec.panel), (p.v, spec.v_dim))
@@ -92,7 +93,7 @@ def _choose(problem: Problem) -> HopperSpec:
         stages=2,
         # Narrow heads wait on their exponentials, which a third warpgroup hides.
         consumers=3 if qk_dim == 64 and not gather and p.carry is None else 2,
-        registers=(232 if v_dim == 256 else 208) if gather else 240,
+        registers=GATHER_REGISTERS[qk_dim] if gather else 240,
         staged=p.out.dtype == p.q.dtype and qk_dim <= 128,  # wider heads leave no shared memory for it
         page_size=0 if p.page_table is None else max(p.k.shape[1], 1),
         gather=gather,

@@ -17,7 +17,7 @@ FP8_FORMATS = {
     torch.float8_e4m3fnuz: Fp8(mantissa_bits=3, bias=8, largest=240.0, unsigned_zero=True),
 }
 
-V: Any = {"ints": True, "stream": True}
+V: Any = {"direct": True}
 _variants: dict[Any, Any] = {}
 
 
@@ -41,19 +41,20 @@ def launch(
     """
     if programs == 0:
         return
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    index = device.index  # None for the interpreter's CPU
+    if index is not None and index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, programs, device, *arguments, variant=variant, **options)
-    key = None if variant is None else (kernel.fn, device.index, variant)
-    if (compiled := _variants.get(key)) is not None:
-        if V["ints"]:  # Triton asks the driver about each tensor, but takes a plain address as it is
-            arguments = tuple([x.data_ptr() if type(x) is Tensor else x for x in arguments])
-        compiled[programs, 1, 1](
-            *arguments, stream=torch._C._cuda_getCurrentRawStream(device.index) if V["stream"] else None
-        )
+    key = None if variant is None or index is None else (kernel.fn, index, variant)
+    if (known := _variants.get(key)) is not None:
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        if V["direct"]:
+            known.run(programs, 1, 1, stream, known.function, known.packed_metadata, None, None, None, *arguments)
+        else:
+            known[programs, 1, 1](*arguments, stream=stream)
         return
     compiled = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
-    if key is not None and device.type == "cuda":
+    if key is not None:
         _variants[key] = compiled
 
 

@@ -1,6 +1,6 @@
 """Decides how the portable kernel's keys are split: alike for all sequences, or by a plan made on the device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from . import merge, runtime
 
 MAX_UNPLANNED_KEYS = 1024  # in a split. Up to here, waiting for the longest costs about as much as planning
 MAX_PLANNED_ROWS = 32  # sequences with more fill the card with their tiles
-W: Any = {}
 
 
 class Splits(NamedTuple):
@@ -42,9 +41,9 @@ def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBO
     room = p.scratch_bytes // (4 * outer * tokens * heads * (v_dim + 1))
     count = p.num_splits or _tuning.key_splits(card, tiles, busy * per_tile, keys, room)
 
-    shares = max(_tuning.resident_programs(card, tiles) * W.get("waves", 1) // per_tile, 1)
+    shares = max(_tuning.resident_programs(card, tiles) // per_tile, 1)
     shape = min(slots, p.batch * ceil_div(most_queries * group, tiles.rows)) + shares, kv_heads, tiles.rows, v_dim
-    is_worth_it = keys > W.get("keys", MAX_UNPLANNED_KEYS) * count and 4 * torch.Size(shape).numel() <= p.scratch_bytes
+    is_worth_it = keys > MAX_UNPLANNED_KEYS * count and 4 * torch.Size(shape).numel() <= p.scratch_bytes
     if most_queries == UNBOUNDED and not (is_worth_it and tiles.rows <= MAX_PLANNED_ROWS and can_plan(p)):
         out = p.q.new_empty((outer * tokens, heads, count, v_dim) if count > 1 else 0, dtype=torch.float32)
         return Splits(slots, count, None, out, out.new_empty(out.shape[:3]) if count > 1 else out)

@@ -13,7 +13,7 @@ from .sweep import Queries, sweep
 
 # What changes from call to call stays outside the records: Triton would compile a variant for its value there.
 _INTEGERS = (
-    "batch tokens capacity pages table_stride table_last left right splits xai_length slopes_stride "
+    "batch tokens capacity pages table_stride left right splits xai_length slopes_stride "
     "mask_sequence_stride mask_head_stride mask_query_stride mask_key_stride mask_height mask_width"
 ).split()
 _POINTERS = (
@@ -67,7 +67,6 @@ def attend(
     kv_lens: tl.tensor | None,
     page_table: tl.tensor | None,
     table_stride: tl.tensor,
-    table_last: tl.tensor,
     pages: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
@@ -120,10 +119,6 @@ def attend(
         return
     sequence = tl.where(is_real, sequence, 0)
     q_outer = sequence if cu_seqlens_q is None else sequence * 0
-    if FEATURES.prefetch and page_table is not None and cu_seqlens_k is None:
-        # Between them, a sequence's programs fetch the start of its table while they wait for its length.
-        entry = ((split * KV_HEADS + kv_head) * 32 + tl.arange(0, 32)) * 32
-        keys.prefetch(page_table + sequence.to(tl.int64) * table_stride + tl.minimum(entry, table_last))
     kv_start, cached = sequences.find_keys(sequence, cu_seqlens_k, kv_starts, kv_lens, capacity)
     prefix = cached if HAS_FRESH else cached - q_count
 

@@ -33,12 +33,6 @@ def locate(source: Source, key: tl.tensor, wanted: tl.tensor, PAGE_SIZE: tl.cons
 
 
 @triton.jit
-def prefetch(pointer: tl.tensor) -> None:
-    """Into L2, on NVIDIA cards."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointer], tl.int32, False, 1)
-
-
-@triton.jit
 def row_starts(view: View, outer: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     return (
         view.base + head.to(tl.int64) * view.head + (outer.to(tl.int64) * view.outer + token.to(tl.int64) * view.token)

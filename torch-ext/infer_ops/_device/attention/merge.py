@@ -43,7 +43,7 @@ def _fold(
     acc = tl.zeros([valid.shape[0], column.shape[0]], tl.float32)
     peak, total = tl.full(valid.shape, FLOOR, tl.float32), tl.zeros(valid.shape, tl.float32)
     # While the states are being written, an empty first turn brings this loop's code into the cache.
-    for first in range(-STATES if DEPENDENT == 2 else 0, states, STATES):
+    for first in range(-STATES if DEPENDENT else 0, states, STATES):
         if DEPENDENT:
             if first == 0:
                 tl.extra.cuda.gdc_wait()

@@ -75,6 +75,29 @@ def for_values(rows: gl.tensor, acc: gl.tensor) -> gl.tensor:
     return gl.convert_layout(rows, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
 
 
+@constexpr_function
+def _rescaling(count: int) -> str:
+    """PTX for a thread's `count` results, sums and factors. Its sums alternate in pairs between two rows."""
+    upper, lower = f"${2 * count}", f"${2 * count + 2}"
+    copies = "".join(f"mov.b32 ${i}, ${count + i};" for i in range(count))
+    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    test = f"setp.eq.f32 p, {upper}, 1.0; setp.eq.and.f32 p, {lower}, 1.0, p; vote.sync.all.pred p, p, -1;"
+    return f"{{ .reg .pred p; {copies} {test} @p bra.uni DONE; {products} DONE: }}"
+
+
+@constexpr_function
+def _constraints(count: int) -> str:
+    return ",".join(["=f"] * count + ["f"] * (2 * count))
+
+
+@jit
+def _rescale(acc: gl.tensor, decay: gl.tensor) -> gl.tensor:
+    """`acc * decay`. A warp skips it if none of its rows has a new maximum, as is usual in a long sequence."""
+    COUNT: gl.constexpr = acc.shape[1] // 2
+    operands = [acc, for_values(decay, acc)]
+    return gl.inline_asm_elementwise(_rescaling(COUNT), _constraints(COUNT), operands, gl.float32, True, COUNT)
+
+
 @jit
 def first_step(operands: Operands, use: gl.tensor, end: gl.tensor, first: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     V_DIM: gl.constexpr = SPEC.v_dim
@@ -104,4 +127,5 @@ def step(
     # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
     acc, p = mma_wait(0, deps=[pv, p])
     rings.release(operands.v_ring, use - 1)
-    return acc * for_values(decay, acc), _pack(weights, p.dtype), new_peak, total
+    acc = _rescale(acc, decay) if SPEC.lazy else acc * for_values(decay, acc)
+    return acc, _pack(weights, p.dtype), new_peak, total

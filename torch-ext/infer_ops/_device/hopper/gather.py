@@ -25,7 +25,7 @@ def _keys(block: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def look_up(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+def _look_up(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """The page of each of the block's keys, or -1. A block before the first has none."""
     key = _keys(block, SPEC.keys)
     entry = ((item.kv_start + key).to(gl.uint32) // SPEC.page_size).to(gl.int32)
@@ -35,7 +35,17 @@ def look_up(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> g
 
 
 @jit
-def refill(
+def _copy(ring: Ring, use: gl.tensor, rows: gl.tensor, wanted: gl.tensor) -> None:
+    COLUMNS: gl.constexpr = ring.buffers.shape[2]
+    stage = rings.claim(ring, use)
+    for index in gl.static_range(ring.buffers.shape[0] // ring.full.shape[0]):
+        column = index * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+        async_load(rings.panel(ring, stage, index), rows[:, None] + column[None, :], wanted[:, None])
+    async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+
+
+@jit
+def _refill(
     ring: Ring,
     use: gl.tensor,
     pool: View,
@@ -47,7 +57,6 @@ def refill(
     SPEC: gl.constexpr,
 ) -> None:
     """Rows past the keys, and pages outside the pool, become zeros."""
-    COLUMNS: gl.constexpr = ring.buffers.shape[2]
     key, head = _keys(block, SPEC.keys), (item.head // SPEC.group).to(gl.int64)
     place = (item.kv_start + key).to(gl.uint32) % SPEC.page_size
     rows = pool.base + head * pool.head + (page.to(gl.int64) * pool.outer + place.to(gl.int64) * pool.token)
@@ -56,8 +65,29 @@ def refill(
         is_fresh = (key >= item.cached) & (key < item.keys)
         own = fresh.base + head * fresh.head + (item.fresh_shift + key).to(gl.int64) * fresh.token
         rows, wanted = gl.where(is_fresh, own, rows), wanted | is_fresh
-    stage = rings.claim(ring, use)
-    for index in gl.static_range(ring.buffers.shape[0] // ring.full.shape[0]):
-        column = index * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
-        async_load(rings.panel(ring, stage, index), rows[:, None] + column[None, :], wanted[:, None])
-    async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+    _copy(ring, use, rows, wanted)
+
+
+@jit
+def sweep(
+    k_ring: Ring,
+    v_ring: Ring,
+    use: gl.tensor,
+    k: View,
+    v: View,
+    fresh_k: View | None,
+    fresh_v: View | None,
+    pages: Pages,
+    item: Item,
+    first_step: gl.tensor,
+    end_step: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    """Steps count back from the item's last block. Each block's pages are looked up a step ahead."""
+    page = _look_up(pages, item, item.blocks - 1 - first_step, SPEC)
+    for step in range(first_step, end_step):
+        block = item.blocks - 1 - step
+        _refill(k_ring, use + step, k, fresh_k, page, pages, item, block, SPEC)
+        following = _look_up(pages, item, block - 1, SPEC)
+        _refill(v_ring, use + step, v, fresh_v, page, pages, item, block, SPEC)
+        page = following

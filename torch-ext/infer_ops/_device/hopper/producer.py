@@ -6,6 +6,7 @@ from .blocks import ROWS
 from .gather import Pages
 from .rings import Ring
 from .schedule import Item, Work
+from .transfers import Tiled
 from .versions import gl, jit
 
 
@@ -22,6 +23,13 @@ def _locate(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> t
 
 
 @jit
+def _queries(q_ring: Ring, q_use: gl.tensor, q: Tiled, item: Item) -> None:
+    CONSUMERS: gl.constexpr = q_ring.full.shape[0]
+    for part in gl.static_range(CONSUMERS):
+        transfers.refill(q_ring, q_use + part, q, item.q_outer, item.head, item.q_first + part * ROWS, item.q_end)
+
+
+@jit
 def produce(
     work: Work,
     q_ring: Ring,
@@ -34,29 +42,24 @@ def produce(
     SPEC: gl.constexpr,
 ) -> None:
     q, k, v = inputs
-    CONSUMERS: gl.constexpr = SPEC.consumers
     q_use, use = gl.to_tensor(0), gl.to_tensor(0)
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
-            kv_head, page = item.head // SPEC.group, 0
             if SPEC.gather:
-                page = gather.look_up(pages, item, item.blocks - 1, SPEC)
-            for step in range(item.blocks):
-                block = item.blocks - 1 - step
-                if SPEC.gather:
-                    gather.refill(k_ring, use + step, k, fresh_k, page, pages, item, block, SPEC)
-                    following = gather.look_up(pages, item, block - 1, SPEC)
-                else:
-                    outer, token, end = _locate(pages, item, block, SPEC)
+                _queries(q_ring, q_use, q, item)
+                # Blocks with fresh keys have a loop of their own, which keeps the other one short.
+                mixed = 0
+                if SPEC.fresh:
+                    mixed = item.blocks - gl.minimum(item.cached // SPEC.keys, item.blocks)
+                    gather.sweep(k_ring, v_ring, use, k, v, fresh_k, fresh_v, pages, item, 0, mixed, SPEC)
+                gather.sweep(k_ring, v_ring, use, k, v, None, None, pages, item, mixed, item.blocks, SPEC)
+            else:
+                kv_head = item.head // SPEC.group
+                for step in range(item.blocks):
+                    outer, token, end = _locate(pages, item, item.blocks - 1 - step, SPEC)
                     transfers.refill(k_ring, use + step, k, outer, kv_head, token, end)
-                if step == 0:
-                    for part in gl.static_range(CONSUMERS):
-                        first = item.q_first + part * ROWS
-                        transfers.refill(q_ring, q_use + part, q, item.q_outer, item.head, first, item.q_end)
-                if SPEC.gather:
-                    gather.refill(v_ring, use + step, v, fresh_v, page, pages, item, block, SPEC)
-                    page = following
-                else:
+                    if step == 0:
+                        _queries(q_ring, q_use, q, item)
                     transfers.refill(v_ring, use + step, v, outer, kv_head, token, end)
-            q_use, use = q_use + CONSUMERS, use + item.blocks
+            q_use, use = q_use + SPEC.consumers, use + item.blocks

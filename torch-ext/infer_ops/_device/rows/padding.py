@@ -27,7 +27,7 @@ def _tokens_before(row: tl.tensor, lengths: tl.tensor, sums: tl.tensor | None, w
 
 @triton.jit(
     do_not_specialize="batch width token_num row_stride token_stride packed_stride fill".split(),
-    do_not_specialize_on_alignment="lengths sums ranks batch_ids positions cu_seqlens cu_again offsets last".split(),
+    do_not_specialize_on_alignment="lengths sums ranks indices".split(),
 )
 def move(
     padded: tl.tensor,
@@ -35,12 +35,7 @@ def move(
     lengths: tl.tensor,
     sums: tl.tensor | None,  # the running sum of the lengths
     ranks: tl.tensor | None,  # [B, S]; a real token's position plus 1, and 0 for padding
-    batch_ids: tl.tensor | None,
-    positions: tl.tensor | None,
-    cu_seqlens: tl.tensor | None,
-    cu_again: tl.tensor | None,
-    offsets: tl.tensor | None,
-    last: tl.tensor | None,
+    indices: tl.tensor | None,  # as `Move` explains
     batch: tl.int32,
     width: tl.int32,
     token_num: tl.int32,
@@ -54,6 +49,7 @@ def move(
     COLUMNS: tl.constexpr,
     LEFT: tl.constexpr,
     PACK: tl.constexpr,
+    OFFSETS: tl.constexpr,
 ) -> None:
     """One program for each block of a row. To pack, one more row, of `token_num` tokens, fills the unused tail."""
     COLUMN_BLOCKS: tl.constexpr = (FEATURES + COLUMNS - 1) // COLUMNS + (FEATURES == 0)
@@ -79,16 +75,18 @@ def move(
         written = real | ((row == batch) & (token >= start) & (token < token_num))
         tl.store(packed_at, data, written[:, None] & (column < FEATURES))
         if column_block == 0:
-            tl.store(batch_ids + place, tl.where(real, row, -1), written)
-            if positions is not None:
-                tl.store(positions + place, tl.where(real, position, 0), written)
+            cu_seqlens = indices + token_num
+            by_row = cu_seqlens + batch + 1
+            tl.store(indices + place, tl.where(real, row, -1), written)
+            if not OFFSETS:
+                tl.store(by_row + batch + place, tl.where(real, position, 0), written)
             if block == 0:
                 tl.store(cu_seqlens + row, start)
-                if offsets is not None:
-                    tl.store(cu_again + row, start)
-                    tl.store(offsets + row, row * width - start, row < batch)
-                if last is not None:
+                if OFFSETS:
+                    tl.store(by_row + row, row * width - start, row < batch)
+                    tl.store(by_row + batch + row, start)
+                else:
                     end = start + length
-                    tl.store(last + row, tl.where((length > 0) & (end <= token_num), end - 1, -1), row < batch)
+                    tl.store(by_row + row, tl.where((length > 0) & (end <= token_num), end - 1, -1), row < batch)
     else:
         tl.store(padded_at, data, (token < width)[:, None] & (column < FEATURES))
