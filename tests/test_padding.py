@@ -19,6 +19,12 @@ def listed(results):
 
 
 @pytest.mark.kernels_ci
+def test_the_two_running_sums_do_not_overlap(ops):
+    *_, sums_q, sums_k = ops.get_padding_offset(torch.arange(4).view(2, 2), torch.tensor([1, 2]), 3)
+    sums_q += 5
+    assert sums_k.tolist() == [0, 1, 3]
+
+
 def test_token_num_may_be_a_tensor(ops):
     lengths = torch.tensor([1, 2])
     assert ops.get_padding_offset(torch.arange(4).view(2, 2), lengths, lengths.sum())[0].tolist() == [0, 2, 3]
