@@ -50,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     if args.compress and args.offload is not None:
         parser.error("--offload goes with neither --press nor --budget")
     try:
-        args.prompt = harbour_log() if args.prompt_file is None else args.prompt_file.read_text(encoding="utf-8")
+        args.prompt = harbour_log() if args.prompt_file is None else args.prompt_file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read --prompt-file: {error}")
     if not args.prompt.strip():

@@ -60,6 +60,12 @@ def test_a_model_and_prompt_of_ones_own(demo, files, ops):
     assert len(logits) == 3 and (logits.amax(1) - logits[range(3), ids[6:]] < 0.3).all()
 
 
+def test_a_prompt_saved_on_windows(demo, files):
+    expected = demo(*files, "--max-new-tokens", 2).out.splitlines()[1:3]
+    files[-1].write_text(PROMPT, encoding="utf-8-sig", newline="\r\n")
+    assert demo(*files, "--max-new-tokens", 2).out.splitlines()[1:3] == expected
+
+
 def test_sampling_flags(demo, files):
     def answer(*flags):
         return re.search(r"^Answer:.*", demo(*files, "--max-new-tokens", 6, *flags).out, re.MULTILINE)[0]
