@@ -97,7 +97,6 @@ class HopperSpec:
     softcap: bool
     carry: bool
     clear_padding: bool
-    lazy: bool = True
 
 
 @dataclass(frozen=True)

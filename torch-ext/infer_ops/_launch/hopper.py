@@ -19,7 +19,6 @@ MIN_QUERIES = 64
 ROWS = 64  # of a consumer
 SECTION_BYTES = 2**24  # keys and values that are in use at once: L2 holds them even if each of its halves has a copy
 GATHER_REGISTERS = {64: 208, 128: 224, 192: 216, 256: 232}  # of a consumer, by head dim
-Z: Any = {}
 
 
 def serves(problem: Problem, card: Card) -> bool:
@@ -83,7 +82,7 @@ def attend(problem: Problem, card: Card, least_queries: int = 0) -> None:
 def _choose(problem: Problem) -> HopperSpec:
     p = problem
     heads, qk_dim, v_dim, gather = p.q.shape[2], p.q.shape[3], p.v.shape[3], _is_gathered(p)
-    spec = HopperSpec(
+    return HopperSpec(
         heads=heads,
         group=heads // p.k.shape[2],
         qk_dim=qk_dim,
@@ -103,9 +102,6 @@ def _choose(problem: Problem) -> HopperSpec:
         carry=p.carry is not None,
         clear_padding=p.clear_padding,
     )
-    import dataclasses
-
-    return dataclasses.replace(spec, **Z.get("spec", {}))
 
 
 def _block_keys(problem: Problem) -> int:

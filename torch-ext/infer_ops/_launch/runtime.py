@@ -17,7 +17,6 @@ FP8_FORMATS = {
     torch.float8_e4m3fnuz: Fp8(mantissa_bits=3, bias=8, largest=240.0, unsigned_zero=True),
 }
 
-V: Any = {"direct": True}
 _variants: dict[Any, Any] = {}
 
 
@@ -38,6 +37,7 @@ def launch(
     """Starts `programs` programs on the current stream of `device`. One grid axis, since the others end at 65,535.
 
     A `variant` names everything that Triton would specialise on, and spares later calls the time of working that out.
+    Those also skip Triton's launch hooks.
     """
     if programs == 0:
         return
@@ -48,10 +48,7 @@ def launch(
     key = None if variant is None or index is None else (kernel.fn, index, variant)
     if (known := _variants.get(key)) is not None:
         stream = torch._C._cuda_getCurrentRawStream(index)
-        if V["direct"]:
-            known.run(programs, 1, 1, stream, known.function, known.packed_metadata, None, None, None, *arguments)
-        else:
-            known[programs, 1, 1](*arguments, stream=stream)
+        known.run(programs, 1, 1, stream, known.function, known.packed_metadata, None, None, None, *arguments)
         return
     compiled = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
     if key is not None:

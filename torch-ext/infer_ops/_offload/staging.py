@@ -13,7 +13,7 @@ from torch import Tensor
 from .._tuning import ceil_div
 from .plan import BUFFERS
 
-BOUNCE_BYTES, BOUNCE_BUFFERS = 2**23, 4  # powers of two, which torch's pinned allocator does not round up
+BOUNCE_BYTES, BOUNCE_BUFFERS = 2**25, 4  # powers of two, which torch's pinned allocator does not round up
 ALIGNMENT = 256
 
 Pair = tuple[Tensor, Tensor]

@@ -127,5 +127,6 @@ def step(
     # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
     acc, p = mma_wait(0, deps=[pv, p])
     rings.release(operands.v_ring, use - 1)
-    acc = _rescale(acc, decay) if SPEC.lazy else acc * for_values(decay, acc)
+    # The branch pays only for the widest values.
+    acc = _rescale(acc, decay) if SPEC.v_dim == 256 else acc * for_values(decay, acc)
     return acc, _pack(weights, p.dtype), new_peak, total
