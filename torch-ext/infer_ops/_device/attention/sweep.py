@@ -64,7 +64,7 @@ def _step(
         if PART.masked:
             block, visible = logits.apply_mask(block, visible, key, rows, rules, FEATURES)
             # A masked-out slot may hold NaN, which a weight of 0 would not remove.
-            values = tl.where(tl.max(visible.to(tl.int32), 0)[:, None] != 0, values, 0.0)
+            values = tl.where((tl.max(visible.to(tl.int32), 0) != 0)[:, None], values, 0.0)
         block = tl.where(visible, block, float("-inf"))
     return softmax.update(state, block, values)
 

@@ -64,7 +64,7 @@ def _refill(
     if fresh is not None:
         is_fresh = (key >= item.cached) & (key < item.keys)
         own = fresh.base + head * fresh.head + (item.fresh_shift + key).to(gl.int64) * fresh.token
-        rows, wanted = gl.where(is_fresh, own, rows), wanted | is_fresh
+        rows, wanted = gl.multiple_of(gl.where(is_fresh, own, rows), 16), wanted | is_fresh
     _copy(ring, use, rows, wanted)
 
 
