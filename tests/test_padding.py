@@ -18,7 +18,6 @@ def listed(results):
     return [result.tolist() for result in results]
 
 
-@pytest.mark.kernels_ci
 def test_the_two_running_sums_do_not_overlap(ops):
     *_, sums_q, sums_k = ops.get_padding_offset(torch.arange(4).view(2, 2), torch.tensor([1, 2]), 3)
     sums_q += 5
@@ -30,6 +29,7 @@ def test_token_num_may_be_a_tensor(ops):
     assert ops.get_padding_offset(torch.arange(4).view(2, 2), lengths, lengths.sum())[0].tolist() == [0, 2, 3]
 
 
+@pytest.mark.kernels_ci
 def test_idle_rows_shift_nothing(ops, device):
     ids = torch.arange(-5, 11, device=device).view(4, 4)
     results = ops.get_padding_offset(ids, ints([[0], [3], [0], [2]], device), 5)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _checks as check
 from . import _dispatch
-from ._compression import Compaction, Selection
+from ._compression import Compaction
 from ._core import compression
 
 
@@ -55,8 +55,8 @@ def compress_kv(
     check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "that of k, with a head dim of its own")
     keep = check.integer("keep", keep, 0, compression.MAX_KEYS)
     batch, heads = keys.batch, k.shape[-2]
-    positions, lengths = (k.new_empty(batch, heads, *rest, dtype=torch.int32) for rest in ((keep,), ()))
-    call = Selection(positions, lengths, _check_scores(scores, keys), keys.kv_starts, keys.kv_lens)
+    call = compression.selection(_check_scores(scores, keys), keep, kv_starts=keys.kv_starts, kv_lens=keys.kv_lens)
+    positions, lengths = call.positions, call.lengths
     call.protect_first = check.integer("protect_first", protect_first, minimum=0)
     call.protect_last = check.integer("protect_last", protect_last, minimum=0)
     if call.protect_first + call.protect_last > keep:

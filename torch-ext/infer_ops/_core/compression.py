@@ -49,6 +49,12 @@ def cache(name: str, value: Any, paged: bool) -> Tensor:
     return check.unit_stride(result if result.dim() == 4 else result[:, None])
 
 
+def selection(scores: Tensor, keep: int, **options: Any) -> Selection:
+    """With room for the `keep` best of each row of `scores [B, H, S]`."""
+    positions, lengths = (scores.new_empty(*scores.shape[:2], *rest, dtype=torch.int32) for rest in ((keep,), ()))
+    return Selection(positions, lengths, scores, **options)
+
+
 def _back_end(tensor: Tensor) -> Any:
     return kernels if _dispatch.uses_triton(tensor) else eager
 

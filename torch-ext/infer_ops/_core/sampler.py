@@ -11,7 +11,6 @@ from .. import _debug, _dispatch
 from .._device.sampling.layout import GREEDY_BELOW
 from .._eager import sampling as eager
 from .._launch import sampling as kernels
-from .._ops import add_op_namespace_prefix
 from .._sampling import RANGES, Parameters, Sampling
 
 MAX_VOCAB = 2**22
@@ -130,24 +129,9 @@ def output(call: Sampling, dtype: torch.dtype, *shape: int) -> Tensor:
     return call.logits.new_empty((call.requests, *shape), dtype=dtype)
 
 
+@_dispatch.operator("sampling", Sampling, OUTPUTS)
 def run(call: Sampling) -> None:
-    if _dispatch.is_traced(call.logits):
-        _op(*_dispatch.fields(call))
-    else:
-        _run(call)
-
-
-def _run(call: Sampling) -> None:
     if _dispatch.is_debugging(call.logits):
         _debug.check_sampling(call)
     if call.requests > 0:
         (kernels if _dispatch.uses_triton(call.logits) else eager).run(call)
-
-
-_op = torch.library.custom_op(
-    add_op_namespace_prefix("sampling"),
-    lambda *fields: _run(Sampling(*fields)),
-    mutates_args=OUTPUTS,
-    schema=_dispatch.schema(Sampling, OUTPUTS),
-)
-_op.register_fake(lambda *fields: None)

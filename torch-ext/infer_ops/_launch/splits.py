@@ -1,5 +1,6 @@
 """Decides how the portable kernel's keys are split: alike for all sequences, or by a plan made on the device."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -41,22 +42,28 @@ def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBO
     room = p.scratch_bytes // (4 * outer * tokens * heads * (v_dim + 1))
     count = p.num_splits or _tuning.key_splits(card, tiles, busy * per_tile, keys, room)
 
-    shares = max(_tuning.resident_programs(card, tiles) // per_tile, 1)
-    shape = min(slots, p.batch * ceil_div(most_queries * group, tiles.rows)) + shares, kv_heads, tiles.rows, v_dim
-    is_worth_it = keys > MAX_UNPLANNED_KEYS * count and 4 * torch.Size(shape).numel() <= p.scratch_bytes
-    if most_queries == UNBOUNDED and not (is_worth_it and tiles.rows <= MAX_PLANNED_ROWS and can_plan(p)):
-        out = p.q.new_empty((outer * tokens, heads, count, v_dim) if count > 1 else 0, dtype=torch.float32)
-        return Splits(slots, count, None, out, out.new_empty(out.shape[:3]) if count > 1 else out)
+    is_needed = most_queries < UNBOUNDED
+    if is_needed or (keys > MAX_UNPLANNED_KEYS * count and tiles.rows <= MAX_PLANNED_ROWS and can_plan(p)):
+        shares = max(_tuning.resident_programs(card, tiles) // per_tile, 1)
+        shape = min(slots, p.batch * ceil_div(most_queries * group, tiles.rows)) + shares, kv_heads, tiles.rows, v_dim
+        if is_needed or 4 * math.prod(shape) <= p.scratch_bytes:
+            return _plan(p, shape, reach, most_queries, shares)
+    out = p.q.new_empty((outer * tokens, heads, count, v_dim) if count > 1 else 0, dtype=torch.float32)
+    return Splits(slots, count, None, out, out.new_empty(out.shape[:3]) if count > 1 else out)
 
+
+def _plan(problem: Problem, shape: tuple[int, ...], reach: int, most_queries: int, shares: int) -> Splits:
+    """`shape` is that of the partial results: `[slots, KV heads, rows of a tile, Dv]`."""
     from .._device.attention.balance import make_plan
 
-    plan, out = p.q.new_empty(shape[0], PLAN_FIELDS, dtype=torch.int32), p.q.new_empty(shape, dtype=torch.float32)
+    p, (slots, kv_heads, rows, _), (_, tokens, heads, _) = problem, shape, problem.q.shape
+    plan, out = p.q.new_empty(slots, PLAN_FIELDS, dtype=torch.int32), p.q.new_empty(shape, dtype=torch.float32)
     runtime.launch(
-        make_plan, len(plan), p.q.device, plan, len(plan), p.batch, tokens, p.capacity,
+        make_plan, slots, p.q.device, plan, slots, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, reach, most_queries, shares, _tuning.MIN_SPLIT_KEYS,
-        group, tiles.rows, p.fresh_k is not None, p.clear_padding and most_queries == UNBOUNDED, num_warps=8,
+        heads // kv_heads, rows, p.fresh_k is not None, p.clear_padding and most_queries == UNBOUNDED, num_warps=8,
     )  # fmt: skip
-    return Splits(len(plan), 1, plan, out, out.new_empty(shape[:3]))
+    return Splits(slots, 1, plan, out, out.new_empty(shape[:3]))
 
 
 def finish(problem: Problem, splits: Splits, dependent: bool) -> None:

@@ -1,12 +1,13 @@
 """What our transformers caches have in common."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ._stored import NAME
 
@@ -49,6 +50,28 @@ class StoringCache(Cache):
                 self.layers[index] = fresh
             else:
                 self.layers[index].reset()
+
+
+class StoringLayer(CacheLayerMixin):
+    """Its length is the tokens that it has seen, whichever of them it holds, so that later ones get their positions."""
+
+    is_sliding, supports_early_init = False, False
+    tokens = 0
+
+    def get_seq_length(self) -> int:
+        return self.tokens
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.tokens + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    @abstractmethod
+    def batch_select_indices(self, indices: Tensor) -> None: ...
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
 
 
 def _is_full(layer: Any, config: Any) -> bool:

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
 
 from .. import _checks as check
 from .. import _dispatch
 from .._core.compression import MAX_KEYS
 from ..presses import ExpectedAttentionPress, KeyDiffPress, ScorerPress
 from . import _rounds, _stored
-from ._cache import StoringCache
+from ._cache import StoringCache, StoringLayer
 from ._eviction import Policy, evict
 from ._head_pages import HeadPages
 from ._masks import Visibility
@@ -85,8 +84,8 @@ class Schedule:
     rounds: list[Round] = field(default_factory=list)
 
 
-class CompressedLayer(CacheLayerMixin):
-    is_sliding, is_croppable, supports_early_init = False, False, False
+class CompressedLayer(StoringLayer):
+    is_croppable = False
 
     def __init__(self, policy: Policy, schedule: Schedule) -> None:
         super().__init__()
@@ -161,16 +160,6 @@ class CompressedLayer(CacheLayerMixin):
                 joined = joined.take_along_dim(is_real.argsort(dim=1, stable=True)[..., None, None], 1)
             self.queries = joined[:, -size:]
 
-    def get_seq_length(self) -> int:
-        """The tokens that the layer has seen, so that later ones get their uncompressed positions."""
-        return self.tokens
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.tokens + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:
             raise NotImplementedError(f"{NAME} cannot take tokens back, as assisted generation needs")
@@ -182,9 +171,6 @@ class CompressedLayer(CacheLayerMixin):
             self.pages.select_rows(rows)
             self.counts = [self.counts[row] for row in rows.tolist()]
             self.queries = None if self.queries is None else self.queries[rows]
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self.counts), device="cpu").repeat_interleave(repeats))

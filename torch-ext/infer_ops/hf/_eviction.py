@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compression import Selection
 from .._core import compression
 from ..presses import ScorerPress
 from ._head_pages import HeadPages
@@ -55,6 +54,6 @@ def _share_out(budget: int, scores: Tensor, lengths: Tensor, protection: dict[st
 
 
 def _best(scores: Tensor, keep: int, **options: Any) -> Tensor:
-    positions, lengths = (scores.new_empty(*scores.shape[:2], *rest, dtype=torch.int32) for rest in ((keep,), ()))
-    compression.select(Selection(positions, lengths, scores, **options))
-    return positions.long()
+    call = compression.selection(scores, keep, **options)
+    compression.select(call)
+    return call.positions.long()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
 
 from .. import _checks as check
 from .. import _core, _dispatch
@@ -17,7 +16,7 @@ from .._offload.staging import Stager, copy_stream
 from .._offload.stream import Segment
 from .._problem import UNBOUNDED
 from . import _stored
-from ._cache import StoringCache
+from ._cache import StoringCache, StoringLayer
 from ._masks import Visibility
 from ._stored import Stored
 
@@ -87,8 +86,8 @@ class Link:
                 copy_stream(device).synchronize()
 
 
-class OffloadedLayer(CacheLayerMixin):
-    is_sliding, is_croppable, supports_early_init = False, True, False
+class OffloadedLayer(StoringLayer):
+    is_croppable = True
 
     def __init__(self, link: Link) -> None:
         super().__init__()
@@ -132,7 +131,7 @@ class OffloadedLayer(CacheLayerMixin):
                     grown[:, : self.tokens], self.resident[index] = old[:, : self.tokens], grown
                 self.resident[index][:, self.tokens : end] = new[:, :staying]
         if staying < k.shape[1]:
-            self._stager()
+            self._stager()  # the link settles only the devices that have one
             self.host.append(k[:, staying:], v[:, staying:])
         self.tokens += k.shape[1]
         return k[:, staying:], v[:, staying:]
@@ -172,15 +171,6 @@ class OffloadedLayer(CacheLayerMixin):
             steps = stream.steps([self.host.segment()], rows, 0, self.host.tokens, self.plan.keys, warm=True)
             self._stager().prefetch(step.chunk for step in steps)
 
-    def get_seq_length(self) -> int:
-        return self.tokens
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.tokens + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
     def reset(self) -> None:
         self.link.settle()
         self.resident, self.tokens, self.is_initialized = [], 0, False
@@ -207,9 +197,6 @@ class OffloadedLayer(CacheLayerMixin):
                 rebuilt.lazy_initialization(k.transpose(1, 2), v.transpose(1, 2))
             rebuilt._store(k, v)
         self.__dict__.update(rebuilt.__dict__)
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
