@@ -3,6 +3,7 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/infer-ops
 WORKERS ?= 2
 NEWEST_TRITON := 3.9.0
 BUILDER_VERSION := 0.16.2
+ACTIONLINT_VERSION := 1.7.12
 
 # `make test PY=python3` uses an environment that you already have, and installs nothing into it.
 PY := .venv/bin/python
@@ -10,11 +11,13 @@ ENV := $(if $(filter .venv/bin/python,$(PY)),.venv/.installed)
 TRITON_DIR := $(CACHE)/triton-$(NEWEST_TRITON)-$(shell $(or $(wildcard $(PY)),$(PYTHON)) -c 'import sys; print(sys.implementation.cache_tag)')
 BUILDER_DIR := $(CACHE)/kernel-builder-$(BUILDER_VERSION)
 BUILDER ?= $(BUILDER_DIR)/bin/kernel-builder
+ACTIONLINT_DIR := $(CACHE)/actionlint-$(ACTIONLINT_VERSION)
+ACTIONLINT ?= $(ACTIONLINT_DIR)/bin/actionlint
 USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.toml)=$(CURDIR)/build"
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
-.PHONY: build venv demo bench test test-compile test-kernels-ci lint check-builder check-flake publish
+.PHONY: build venv demo bench test test-compile test-kernels-ci lint check-builder check-flake check-workflows publish
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
 	$(BUILD_PY) tools/build.py
@@ -44,6 +47,7 @@ lint: $(ENV)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	PYTHONPATH=torch-ext $(PY) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
 
 check-builder: $(ENV) $(BUILDER)
 	$(PY) tools/check_builder.py "$(BUILDER)"
@@ -51,6 +55,10 @@ check-builder: $(ENV) $(BUILDER)
 check-flake:
 	@command -v nix-instantiate >/dev/null || { echo "check-flake needs Nix (on Debian: apt-get install nix-bin)" >&2; exit 1; }
 	nix-instantiate --store dummy:// --parse flake.nix >/dev/null
+
+# actionlint also checks the steps' scripts, if it finds shellcheck.
+check-workflows: $(ACTIONLINT)
+	PATH="$(ACTIONLINT_DIR)/bin:$$PATH" "$(ACTIONLINT)" .github/workflows/*.yml
 
 publish: $(ENV)
 	$(PY) tools/publish.py $(ARGS)
@@ -70,3 +78,7 @@ $(TRITON_DIR): | $(ENV)
 $(BUILDER_DIR)/bin/kernel-builder:
 	@command -v cargo >/dev/null || { echo "check-builder needs Rust's cargo: see https://rustup.rs" >&2; exit 1; }
 	CARGO_PROFILE_DEV_DEBUG=false cargo install --locked --debug hf-kernel-builder --version $(BUILDER_VERSION) --root "$(BUILDER_DIR)"
+
+$(ACTIONLINT_DIR)/bin/actionlint:
+	@command -v micromamba >/dev/null || { echo "check-workflows needs micromamba, or ACTIONLINT=/path/to/actionlint" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$(ACTIONLINT_DIR)" --override-channels --channel conda-forge actionlint=$(ACTIONLINT_VERSION) shellcheck
