@@ -64,6 +64,26 @@ def test_attention_mass(ops, device, dtype, options):
         check(mass, starts, expected, 0, 1e-4)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("queries, keys", [(300, 400), (400, 150)])
+def test_mass_adds_up_over_blocks_of_queries(ops, causal, queries, keys):
+    q, k = torch.randn(queries, 2, 8), torch.randn(keys, 1, 8)
+    visible = reference.band(queries, keys, 19, 0 if causal else 19)
+    weights, lse = reference.attend(q, k, torch.eye(keys)[:, None], visible=visible)
+    mass = ops.scores.attention_mass(q[None], k[None], lse[None].float(), causal=causal, window=20)
+    torch.testing.assert_close(mass[0, 0].double(), weights.sum((0, 1)), atol=1e-4, rtol=1e-4)
+
+
+def test_the_work_for_mass_under_a_window_follows_the_length(ops):
+    def multiplications(tokens):
+        q, k = torch.ones(2, 1, tokens, 1, 8)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
+            ops.scores.attention_mass(q, k, q[..., 0], causal=True, window=16)
+        return sum(event.flops or 0 for event in profile.events())
+
+    assert 0 < multiplications(5120) < 11 * multiplications(512)
+
+
 @pytest.mark.gpu
 def test_mass_of_a_long_prompt_adds_up_without_its_matrix(ops):
     q, k = (torch.randn(1, 16384, heads, 128, device="cuda").bfloat16() for heads in (8, 2))

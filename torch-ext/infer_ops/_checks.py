@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
+STORED = FLOATS + FP8  # of keys and values
 INDICES = (torch.int32, torch.int64)
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -23,6 +25,8 @@ def tensor(
 ) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {_one_of(dtypes)}, got {value.dtype}")
     if device is not None and value.device != device:
@@ -64,7 +68,7 @@ def running_sum(name: str, value: Any, device: torch.device, batch: int | None =
 
 
 def output_dtype(value: Any) -> None:
-    if value is not None and value not in FLOATS:
+    if value is not None and not (isinstance(value, torch.dtype) and value in FLOATS):
         raise TypeError(f"out_dtype must be {_one_of(FLOATS)}, got {value}")
 
 
@@ -77,10 +81,18 @@ def writable(name: str, value: Tensor) -> None:
 def number(name: str, value: Any, positive: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    result = value if isinstance(value, float) else float(value)
+    try:
+        result = value if isinstance(value, float) else float(value)
+    except OverflowError:
+        result = math.inf
     if not (0 if positive else -math.inf) < result < math.inf:
         raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, got {value}")
     return result
+
+
+def number_unless_off(name: str, value: Any) -> float | None:
+    """None where the value is None or zero."""
+    return number(name, value) if math.prod(getattr(value, "shape", ())) != 1 or value else None
 
 
 def integer(name: str, value: Any, minimum: int | None = None, maximum: int | None = None) -> int:
@@ -92,6 +104,22 @@ def integer(name: str, value: Any, minimum: int | None = None, maximum: int | No
     if maximum is not None and result > maximum:
         raise ValueError(f"{name} must be at most {maximum}, got {value}")
     return result
+
+
+def flag(name: str, value: Any) -> bool:
+    """By Python's truth, with a warning where that can mislead: "False" is true."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, (str, tuple, list)):
+        warnings.warn(f"{name} should be True or False, got {value!r}, which counts as {bool(value)}", stacklevel=3)
+    elif math.prod(getattr(value, "shape", ())) != 1:
+        raise TypeError(f"{name} must be True or False, got shape {list(value.shape)}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
 
 
 def head_scale(name: str, value: Any, device: torch.device, heads: int) -> tuple[float, Tensor | None]:

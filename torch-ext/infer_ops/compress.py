@@ -51,7 +51,7 @@ def compress_kv(
         protected: bool, broadcastable to `[B, Hkv, S]`: further such keys.
     """
     keys = compression.keys(k, page_table, kv_starts, kv_lens)
-    values = compression.cache("v", check.tensor("v", v, check.FLOATS + check.FP8, k.device), page_table is not None)
+    values = compression.cache("v", check.tensor("v", v, check.STORED, k.device), page_table is not None)
     check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "that of k, with a head dim of its own")
     keep = check.integer("keep", keep, 0, compression.MAX_KEYS)
     batch, heads = keys.batch, k.shape[-2]

@@ -95,6 +95,7 @@ def sample(
     call = sampler.start("logits", logits, 2, Parameters(temperature, top_k, top_p, min_p, *penalties))
     sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 2)
     top_n = check.integer("top_n", top_n, minimum=0, maximum=min(MAX_TOP_N, logits.shape[1]))
+    return_details = check.flag("return_details", return_details)
     if top_n and not return_details:
         raise ValueError("top_n needs return_details=True")
     sampler.set_noise(call, seed, offset, generator)

@@ -59,7 +59,7 @@ def attention_mass(
     check.shape("lse", check.tensor("lse", lse, (torch.float32,), k.device), q.shape[:3], "that of q without its dim")
     no_rows = call.k.new_empty(0, 0, *call.k.shape[2:])
     problem = _core.dense(q[:0], no_rows, no_rows, scale=scale)
-    _core.set_window(problem, causal, window)
+    _core.set_window(problem, check.flag("causal", causal), window)
     _core.set_biases(problem, softcap)
     call.q, call.lse = check.unit_stride(q.detach()), lse.detach().contiguous()
     call.scale, call.softcap, call.left, call.right = problem.scale, problem.softcap, problem.left, problem.right

@@ -53,7 +53,8 @@ def sharded_attention(
         check.tensor("q", q, check.FLOATS)
         check.output_dtype(out_dtype)
         whole = _core.detached(q, k, v, q.device, scale=scale, kv_starts=kv_starts, out_dtype=torch.float32)
-        _core.set_window(whole, causal, window)
+        return_lse = check.flag("return_lse", return_lse)
+        _core.set_window(whole, check.flag("causal", causal), window)
         _core.set_biases(whole, softcap, sinks)
         _core.set_kv_scales(whole, k_scale, v_scale)
     except (TypeError, ValueError):

@@ -52,12 +52,12 @@ def verify(
     penalties = repetition_penalty, frequency_penalty, presence_penalty
     call = sampler.start("target_logits", target_logits, 3, Parameters(temperature, top_k, top_p, min_p, *penalties))
     sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 3)
-    sampler.set_drafts(call, "draft_tokens", draft_tokens, "draft_logits", draft_logits)
-    if coupled or call.is_greedy:
+    sampler.set_drafts(call, ("target_logits", "draft_tokens", "draft_logits"), draft_tokens, draft_logits)
+    if check.flag("coupled", coupled) or call.is_greedy:
         call.draft_logits = None
-    call.filter_draft = filter_draft
+    call.filter_draft = check.flag("filter_draft", filter_draft)
     sampler.set_noise(call, seed, offset, generator)
-    return _finish(call, return_valid)
+    return _finish(call, check.flag("return_valid", return_valid))
 
 
 def verify_tree(
@@ -108,7 +108,7 @@ def verify_tree(
     call.drafts, call.tree_mask = tokens[:, 1:], tree_mask.expand(requests, nodes).contiguous()
     call.path = sampler.output(call, torch.int64, nodes)
     sampler.set_noise(call, seed, offset, generator)
-    return _finish(call, return_valid)
+    return _finish(call, check.flag("return_valid", return_valid))
 
 
 def _finish(call: Sampling, return_valid: bool) -> tuple[Tensor, ...]:

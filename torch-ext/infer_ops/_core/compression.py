@@ -41,7 +41,7 @@ def keys(k: Any, page_table: Any, kv_starts: Any, kv_lens: Any) -> Keys:
 
 def cache(name: str, value: Any, paged: bool) -> Tensor:
     """`[B, S, H, D]`, `[pages, page size, H, D]` or `[slots, H, D]`, with four dimensions."""
-    result = check.tensor(name, value, check.FLOATS + check.FP8, dims=(3, 4) if paged else (4,)).detach()
+    result = check.tensor(name, value, check.STORED, dims=(3, 4) if paged else (4,)).detach()
     if result.shape[-2] == 0 or not 1 <= result.shape[-1] <= MAX_HEAD_DIM:
         raise ValueError(f"{name} must end in heads and a head dim of 1 to {MAX_HEAD_DIM}, got {list(result.shape)}")
     if paged and result.stride(-1) != 1:

@@ -52,7 +52,7 @@ def _number(name: str, value: Any, vocab: int) -> float:
 
 
 def per_request(call: Sampling, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    if value.numel() == 1:
+    if check.tensor(name, value, dtypes).numel() == 1:
         value = value.reshape(1).expand(call.requests)
     return check.vector(name, value.detach(), call.logits.device, call.requests, "one for each row", dtypes)
 
@@ -95,10 +95,13 @@ def _set_allowed(call: Sampling, allowed: Tensor | None, dims: int) -> None:
     call.allowed = check.unit_stride(full)
 
 
-def set_drafts(call: Sampling, tokens_name: str, tokens: Tensor, logits_name: str, logits: Tensor | None) -> None:
-    requests, steps, vocab = call.logits.shape
+def set_drafts(call: Sampling, names: tuple[str, str, str], tokens: Tensor, logits: Tensor | None) -> None:
+    (requests, steps, vocab), (target_name, tokens_name, logits_name) = call.logits.shape, names
     if not 1 <= steps <= MAX_DRAFTS + 1:
-        raise ValueError(f"the target needs a row for each of up to {MAX_DRAFTS} drafts and one more, got {steps} rows")
+        raise ValueError(
+            f"{target_name} must be [requests, drafts + 1, vocabulary] with at most {MAX_DRAFTS} drafts, "
+            f"got shape {list(call.logits.shape)}"
+        )
     call.drafts = token_rows(call, tokens_name, tokens)
     check.shape(tokens_name, tokens, (requests, steps - 1), "one fewer than the target has rows")
     if logits is not None:

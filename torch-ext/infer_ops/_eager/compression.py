@@ -9,6 +9,7 @@ from .. import _checks as check
 from .._compression import MASS, NORM, Compaction, Scoring, Selection
 
 WEIGHTS_PER_BLOCK = 2**22
+QUERIES_PER_BLOCK = 128
 
 
 def score(call: Scoring) -> None:
@@ -33,18 +34,21 @@ def score(call: Scoring) -> None:
 def _add_mass(call: Scoring, sequence: int, k: Tensor, out: Tensor) -> None:
     assert call.q is not None and call.lse is not None
     (kv_heads, keys, _), (tokens, heads) = k.shape, call.q.shape[1:3]
-    step = max(1, WEIGHTS_PER_BLOCK // (heads * max(keys, 1)))
+    step = max(1, WEIGHTS_PER_BLOCK // (heads * max(min(keys, call.left + call.right + QUERIES_PER_BLOCK), 1)))
+    step = min(step, QUERIES_PER_BLOCK)
     for first in range(0, tokens, step):
         q, level = (
             x[sequence, first : first + step].unflatten(1, (kv_heads, -1)) for x in (call.q, call.lse[..., None])
         )
-        logits = torch.einsum("thgd,hsd->thgs", q.float(), k) * call.scale
+        start = keys - tokens + first  # the position of the block's first query
+        low, high = (min(max(key, 0), keys) for key in (start - call.left, start + len(q) + call.right))
+        logits = torch.einsum("thgd,hsd->thgs", q.float(), k[:, low:high]) * call.scale
         if call.softcap:
             logits = call.softcap * torch.tanh(logits / call.softcap)
-        position = torch.arange(len(q), device=k.device) + (keys - tokens + first)
-        distance = torch.arange(keys, device=k.device) - position[:, None, None, None]
+        position = torch.arange(start, start + len(q), device=k.device)
+        distance = torch.arange(low, high, device=k.device) - position[:, None, None, None]
         visible = (distance <= call.right) & (distance >= -call.left) & (level != -math.inf)
-        out += torch.where(visible, (logits - level).exp(), 0).sum((0, 2))
+        out[:, low:high] += torch.where(visible, (logits - level).exp(), 0).sum((0, 2))
 
 
 def select(call: Selection) -> None:

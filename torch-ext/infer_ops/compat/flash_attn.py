@@ -11,9 +11,7 @@ from .. import _core, _dispatch
 from .._problem import Problem
 from .._tuning import MAX_SPLITS
 from ..kv_cache import write_kv
-from . import _rotary
-
-KV_DTYPES = check.FLOATS + check.FP8
+from . import _cache
 
 
 def flash_attn_func(
@@ -47,12 +45,13 @@ def flash_attn_func(
     """
     _refuse_dropout(dropout_p)
     check.tensor("q", q, check.FLOATS, dims=(4,))
-    check.tensor("k", k, KV_DTYPES, dims=(4,))
+    check.tensor("k", k, check.STORED, dims=(4,))
+    causal = check.flag("causal", causal)
     if causal and not torch.compiler.is_compiling():
         _warn_of_a_static_cache(k)
     problem = _core.dense(q, k, v)
     _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    _core.attend(problem, return_attn_probs)
+    _core.attend(problem, check.flag("return_attn_probs", return_attn_probs))
     return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse), q.new_empty(0))
 
 
@@ -90,19 +89,20 @@ def flash_attn_varlen_func(
     """
     _refuse_dropout(dropout_p)
     check.tensor("q", q, check.FLOATS, dims=(3,))
+    causal = check.flag("causal", causal)
     batch = check.running_sum("cu_seqlens_q", cu_seqlens_q, q.device).shape[0] - 1
     lengths = None if seqused_k is None else check.vector("seqused_k", seqused_k, q.device, batch)
     if block_table is None:
         check.tensor("cu_seqlens_k", cu_seqlens_k, check.INDICES)
         problem = _core.dense(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lens=lengths)
     else:
-        check.tensor("k", k, KV_DTYPES, dims=(4,))
-        _check_block_table(block_table, q.device, batch)
+        _cache.check_block_table(block_table, q.device, batch)
+        check.tensor("k", k, check.STORED, dims=(4,))
         if lengths is None:
             lengths = check.running_sum("cu_seqlens_k", cu_seqlens_k, q.device, batch).diff()
         problem = _core.paged(q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, names=("q", "k", "v", "out"))
     _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    _core.attend(problem, return_attn_probs)
+    _core.attend(problem, check.flag("return_attn_probs", return_attn_probs))
     return problem.out[0] if problem.lse is None else (problem.out[0], _heads_first(problem.lse)[0], q.new_empty(0))
 
 
@@ -146,11 +146,13 @@ def flash_attn_with_kvcache(
     Returns:
         `out [B, T, H, Dv]`; with `return_softmax_lse`, `(out, lse [B, H, T])`.
     """
-    problem = _on_cache(q, k_cache, v_cache, cache_batch_idx, block_table)
+    causal, return_lse = check.flag("causal", causal), check.flag("return_softmax_lse", return_softmax_lse)
+    interleaved = check.flag("rotary_interleaved", rotary_interleaved)
+    problem = _cache.problem_on(q, k_cache, v_cache, cache_batch_idx, block_table)
     _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
     problem.num_splits = min(check.integer("num_splits", num_splits, minimum=0), MAX_SPLITS)
-    added = _check_new_tokens(problem, k, v, k_cache, v_cache)
-    ends = _cache_ends(problem, cache_seqlens, added)
+    added = _cache.check_new_tokens(problem, k, v, k_cache, v_cache)
+    ends = _cache.old_ends(problem, cache_seqlens, added)
     problem.kv_lens = ends + added if added else ends
     if cache_leftpad is not None:
         problem.kv_starts = check.vector("cache_leftpad", cache_leftpad, q.device, problem.batch)
@@ -159,13 +161,13 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:
             raise ValueError("rotary_cos and rotary_sin apply only together with new tokens, but k is None")
-        tables = _check_rotary(problem, rotary_cos, rotary_sin)
+        tables = _cache.check_rotary(problem, rotary_cos, rotary_sin)
         q_positions = q.shape[1] if causal or max(window_size) >= 0 else 1
-        problem.q = _rotate(problem.q, tables, _positions(ends, q_positions), rotary_interleaved)
-        k = _rotate(k, tables, _positions(ends, added), rotary_interleaved)
+        problem.q = _cache.rotate(problem.q, tables, _cache.positions_from(ends, q_positions), interleaved)
+        k = _cache.rotate(k, tables, _cache.positions_from(ends, added), interleaved)
     if k is not None:
-        write_kv(k, v, k_cache, v_cache, _slots(problem, _positions(ends, added)))
-    _core.attend(problem, return_softmax_lse)
+        write_kv(k, v, k_cache, v_cache, _cache.slots(problem, _cache.positions_from(ends, added)))
+    _core.attend(problem, return_lse)
     _dispatch.refuse_gradients((problem.out, problem.lse), (k, v))
     return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse))
 
@@ -214,84 +216,3 @@ def _set_options(
 
 def _heads_first(lse: Tensor) -> Tensor:
     return lse.transpose(1, 2).contiguous()
-
-
-def _check_block_table(block_table: Tensor, device: torch.device, batch: int) -> None:
-    check.tensor("block_table", block_table, check.INDICES, device, (2,))
-    check.shape("block_table", block_table, (batch, block_table.shape[1]), "a row for each sequence")
-
-
-def _on_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, rows: Tensor | None, block_table: Tensor | None) -> Problem:
-    """The problem without its lengths. A row of the cache that `rows` chooses is a page as long as the capacity."""
-    batch = check.tensor("q", q, check.FLOATS, dims=(4,)).shape[0]
-    for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
-        check.tensor(name, cache, KV_DTYPES, dims=(4,))
-        if cache.stride(3) != 1:
-            raise ValueError(f"{name} must have a last stride of 1, got strides {cache.stride()}")
-    if block_table is not None:
-        if rows is not None:
-            raise ValueError("cache_batch_idx must be None with a block_table, which already places each sequence")
-        _check_block_table(block_table, q.device, batch)
-    elif rows is not None:
-        block_table = check.vector("cache_batch_idx", rows, q.device, batch)[:, None]
-    else:
-        return _core.dense(q, k_cache[:batch], v_cache[:batch], names=("q", "k_cache", "v_cache", "out"))
-    return _core.paged(q, k_cache, v_cache, block_table, block_table.new_empty(batch))
-
-
-def _check_new_tokens(problem: Problem, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> int:
-    """Returns how many each sequence gets."""
-    if k is None and v is None:
-        return 0
-    added = check.tensor("k", k, (problem.q.dtype,), dims=(4,)).shape[1]
-    for name, new, cache in ("k", k, k_cache), ("v", v, v_cache):
-        new = check.tensor(name, new, (problem.q.dtype,), problem.q.device)
-        check.shape(
-            name, new, (problem.batch, added, *cache.shape[2:]), "q's batch, new tokens, the cache's heads, dim"
-        )
-    return added
-
-
-def _cache_ends(problem: Problem, cache_seqlens: int | Tensor | None, added: int) -> Tensor:
-    if isinstance(cache_seqlens, Tensor):
-        return check.vector("cache_seqlens", cache_seqlens, problem.q.device, problem.batch)
-    if cache_seqlens is None and added:
-        raise ValueError("cache_seqlens must say where to append k and v, got None")
-    end = problem.capacity if cache_seqlens is None else cache_seqlens
-    end = check.integer("cache_seqlens", end, minimum=0, maximum=problem.capacity - added)
-    return problem.q.new_full((problem.batch,), end, dtype=torch.int32)
-
-
-def _check_rotary(problem: Problem, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
-    cos = check.tensor("rotary_cos", cos, check.FLOATS, problem.q.device, (2,))
-    sin = check.tensor("rotary_sin", sin, check.FLOATS, problem.q.device)
-    check.shape("rotary_sin", sin, cos.shape, "that of rotary_cos")
-    rows, pairs = max(problem.capacity, 1), problem.q.shape[3] // 2
-    if cos.shape[0] < rows or cos.shape[1] > pairs:
-        raise ValueError(
-            f"rotary_cos must have at least {rows} rows (the cache's capacity) and at most {pairs} columns "
-            f"(half the head dim), got shape {list(cos.shape)}"
-        )
-    return cos, sin
-
-
-def _positions(starts: Tensor, count: int) -> Tensor:
-    return starts[:, None] + torch.arange(count, device=starts.device)
-
-
-def _rotate(x: Tensor, tables: tuple[Tensor, Tensor], positions: Tensor, interleaved: bool) -> Tensor:
-    cos, sin = tables
-    positions = positions.clamp(0, cos.shape[0] - 1)
-    return _rotary.rotate(x, cos[positions], sin[positions], interleaved)
-
-
-def _slots(problem: Problem, positions: Tensor) -> Tensor:
-    """The cache slot of each `[B, n]` position: negative, and so skipped, where the sequence has no such position."""
-    if problem.capacity == 0:
-        return torch.full_like(positions, -1)
-    page_size, inside = problem.k.shape[1], positions.clamp(0, problem.capacity - 1)
-    if problem.page_table is None:
-        pages = torch.arange(problem.batch, device=positions.device)[:, None]
-    else:
-        pages = problem.page_table.gather(1, inside // page_size).long()
-    return torch.where(inside == positions, pages * page_size + inside % page_size, -1)

@@ -62,18 +62,20 @@ def extend_attention_fwd(
         if value is not None:
             raise NotImplementedError(f"{name} (a custom term in the logits) is not supported; it must be None")
     check.integer("page_size", page_size, minimum=1)
-    slots = None if identity_kv_indices else check.tensor("kv_indices", kv_indices, check.INDICES)
+    is_causal, skip_extend = check.flag("is_causal", is_causal), check.flag("skip_extend", skip_extend)
+    is_identity = check.flag("identity_kv_indices", identity_kv_indices)
+    slots = None if is_identity else check.tensor("kv_indices", kv_indices, check.INDICES)
     if skip_extend:
         k_extend, v_extend = _unread(q_extend, "k_buffer", k_buffer), _unread(q_extend, "v_buffer", v_buffer)
-    scale = check.number("sm_scale", sm_scale) if sm_scale else None
+    scale = check.number_unless_off("sm_scale", sm_scale)
     problem = _core.extend(
         q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, slots, scale
     )
-    problem.skip_cached, problem.skip_fresh = bool(skip_prefix), bool(skip_extend)
+    problem.skip_cached, problem.skip_fresh = check.flag("skip_prefix", skip_prefix), skip_extend
     _core.set_kv_scales(problem, k_scale, v_scale)
     window = _core.set_extend_options(problem, logit_cap, sliding_window_size, sinks, xai_temperature_len)
     _core.set_flat_mask(problem, custom_mask, mask_indptr, window_kv_offsets if window else None)
-    problem.mask_cached = not skip_prefix_custom_mask
+    problem.mask_cached = not check.flag("skip_prefix_custom_mask", skip_prefix_custom_mask)
     causal = is_causal and custom_mask is None
     _core.set_reach(problem, window, 0 if causal else None if is_causal else window)
     if causal and block_boundaries is not None:
@@ -96,5 +98,5 @@ def extend_attention_fwd(
 def _unread(q: Tensor, name: str, buffer: Tensor) -> Tensor:
     """Stands in for skipped new keys or values, which give the queries their positions but are never loaded."""
     check.tensor("q_extend", q, check.FLOATS, dims=(3,))
-    check.tensor(name, buffer, check.FLOATS + check.FP8, dims=(3,))
+    check.tensor(name, buffer, check.STORED, dims=(3,))
     return q.new_empty(buffer.shape[1:]).expand(q.shape[0], -1, -1)

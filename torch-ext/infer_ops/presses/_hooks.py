@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ._layers import Inputs, open_blocks, record
+from ._models import find_attention
 
 # With these, a first forward pass is not the whole prompt, or is more than that.
 UNSUPPORTED = "prefill_chunk_size", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"
@@ -22,7 +22,7 @@ _blocks = itertools.count()
 
 @contextlib.contextmanager
 def hooked(press: Any, model: Any) -> Iterator[None]:
-    decoder, modules = _find_attention(model)
+    decoder, modules = find_attention(model)
     if decoder in open_blocks:
         raise ValueError("this model is already inside a press's block, and presses do not nest")
     press.post_init_from_model(model)
@@ -143,37 +143,6 @@ def _checked(model: Any, generate: Any) -> Any:
         return generate(*args, **kwargs)
 
     return wrapped
-
-
-def _find_attention(model: Any) -> tuple[Any, list[Any]]:
-    """The decoder, and the attention of each of its layers that has no window."""
-    from transformers import DynamicCache
-    from transformers.cache_utils import DynamicLayer
-
-    config = getattr(model, "config", None)
-    if not isinstance(model, Module) or config is None:
-        raise TypeError(f"a press takes a transformers model, got {type(model).__name__}")
-    decoder = model
-    while not hasattr(decoder, "layers") and (inner := _inner(decoder)) is not None:
-        decoder = inner
-    modules: list[Any] = [getattr(layer, "self_attn", None) for layer in getattr(decoder, "layers", [None])]
-    if config.is_encoder_decoder or not all(hasattr(module, "layer_idx") for module in modules):
-        raise NotImplementedError(
-            f"a press needs a decoder whose layers each have a `self_attn`, and {type(model).__name__} has none"
-        )
-    if any(getattr(module, "is_kv_shared_layer", False) for module in modules):
-        raise NotImplementedError(f"{type(model).__name__} shares keys between layers, which a press cannot follow")
-    kinds = DynamicCache(config=config).layers
-    full = [module for module in modules if type(kinds[module.layer_idx]) is DynamicLayer]
-    if not full:
-        warnings.warn(f"no layer of {type(model).__name__} has full attention, so the press does nothing", stacklevel=4)
-    return decoder, full
-
-
-def _inner(module: Module) -> Module | None:
-    return next(
-        (getattr(module, name) for name in ("model", "language_model", "decoder") if hasattr(module, name)), None
-    )
 
 
 def _cache(kwargs: dict[str, Any]) -> Any:

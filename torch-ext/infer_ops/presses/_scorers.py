@@ -38,9 +38,8 @@ class RandomPress(ScorerPress):
     seed: int | None = None
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
-        generator = (
-            None if self.seed is None else torch.Generator(keys.device).manual_seed(check.integer("seed", self.seed))
-        )
+        seed = None if self.seed is None else check.integer("seed", self.seed) % 2**64
+        generator = None if seed is None else torch.Generator(keys.device).manual_seed(seed)
         return torch.rand(keys.shape[:3], generator=generator, dtype=torch.float32, device=keys.device)
 
 
@@ -52,7 +51,7 @@ class StreamingLLMPress(ScorerPress):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check.integer("n_sink", self.n_sink, minimum=0)
+        self.n_sink = check.integer("n_sink", self.n_sink, minimum=0)
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
         order = torch.arange(1 - keys.shape[2], 1, dtype=torch.float32, device=keys.device)
@@ -69,8 +68,9 @@ class SnapKVPress(ScorerPress):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check.integer("window_size", self.window_size, minimum=1)
-        if check.integer("kernel_size", self.kernel_size, minimum=1) % 2 == 0:
+        self.window_size = check.integer("window_size", self.window_size, minimum=1)
+        self.kernel_size = check.integer("kernel_size", self.kernel_size, minimum=1)
+        if self.kernel_size % 2 == 0:
             raise ValueError(f"kernel_size must be odd, got {self.kernel_size}")
 
     @property
@@ -111,9 +111,11 @@ class ExpectedAttentionPress(ScorerPress):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check.integer("n_future_positions", self.n_future_positions, minimum=1)
-        check.integer("n_sink", self.n_sink, minimum=0)
-        check.number("epsilon", self.epsilon)
+        self.n_future_positions = check.integer("n_future_positions", self.n_future_positions, minimum=1)
+        self.n_sink = check.integer("n_sink", self.n_sink, minimum=0)
+        self.epsilon = check.number("epsilon", self.epsilon)
+        self.use_covariance = check.flag("use_covariance", self.use_covariance)
+        self.use_vnorm = check.flag("use_vnorm", self.use_vnorm)
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
         result = torch.full(keys.shape[:3], math.inf, dtype=torch.float32, device=keys.device)

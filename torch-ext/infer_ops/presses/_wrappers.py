@@ -23,7 +23,7 @@ class BlockPress(BasePress):
     def __post_init__(self) -> None:
         if not isinstance(self.press, ScorerPress):
             raise TypeError(f"press must be a ScorerPress, got {type(self.press).__name__}")
-        check.integer("block_size", self.block_size, minimum=1)
+        self.block_size = check.integer("block_size", self.block_size, minimum=1)
 
     @property
     def compression_ratio(self) -> float:
@@ -73,9 +73,11 @@ class DecodingPress(BasePress):
     def __post_init__(self) -> None:
         if not isinstance(self.base_press, ScorerPress):
             raise TypeError(f"base_press must be a ScorerPress, got {type(self.base_press).__name__}")
-        check.integer("compression_interval", self.compression_interval, minimum=1)
-        check.integer("target_size", self.target_size, minimum=1)
-        check.integer("hidden_states_buffer_size", self.hidden_states_buffer_size, minimum=0)
+        self.compression_interval = check.integer("compression_interval", self.compression_interval, minimum=1)
+        self.target_size = check.integer("target_size", self.target_size, minimum=1)
+        self.hidden_states_buffer_size = check.integer(
+            "hidden_states_buffer_size", self.hidden_states_buffer_size, minimum=0
+        )
 
     def post_init_from_model(self, model: Module) -> None:
         self.base_press.post_init_from_model(model)

@@ -11,8 +11,6 @@ from ... import _core
 from ..._problem import Problem
 from .. import _rotary
 
-DTYPES = check.FLOATS + check.FP8
-
 
 def single_prefill_with_kv_cache(
     q: Tensor,
@@ -60,12 +58,13 @@ def single_prefill_with_kv_cache(
     """
     if kv_cache_sf is not None:
         raise NotImplementedError("kv_cache_sf (block scales of an NVFP4 cache) is not supported; it must be None")
-    _check_choice("kv_layout", kv_layout, ("NHD", "HND"))
-    _check_choice("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
+    check.choice("kv_layout", kv_layout, ("NHD", "HND"))
+    check.choice("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
+    causal, return_lse = check.flag("causal", causal), check.flag("return_lse", return_lse)
     for name, tensor in ("q", q), ("k", k), ("v", v):
-        check.tensor(name, tensor, DTYPES, dims=(3,))
+        check.tensor(name, tensor, check.STORED, dims=(3,))
     o_dtype = q.dtype if o_dtype is None else o_dtype
-    if o_dtype not in DTYPES:
+    if not isinstance(o_dtype, torch.dtype) or o_dtype not in check.STORED:
         raise TypeError(f"o_dtype must be an fp8, fp16, bf16 or fp32 dtype, got {o_dtype}")
     if q.dtype in check.FP8:
         check.tensor("k", k, check.FP8)
@@ -79,8 +78,8 @@ def single_prefill_with_kv_cache(
     _set_mask(problem, custom_mask, packed_custom_mask)
     left = check.integer("window_left", window_left)
     _core.set_reach(problem, left if left >= 0 else None, 0 if causal and problem.mask is None else None)
-    if logits_soft_cap is not None:
-        problem.softcap = max(check.number("logits_soft_cap", logits_soft_cap), 0.0)
+    if logits_soft_cap is not None and (cap := check.number("logits_soft_cap", logits_soft_cap)) > 0:
+        problem.softcap = min(max(cap, 1e-30), 1e30)  # further out it has no other effect, but leaves fp32's range
     if pos_encoding_mode == "ROPE_LLAMA":
         _apply_rope(problem, rope_theta, rope_scale)
     elif pos_encoding_mode == "ALIBI":
@@ -125,7 +124,7 @@ def single_decode_with_kv_cache(
 
     Returns `out [H, Dv]`, or with `return_lse` also the base-2 `lse [H]`. `use_tensor_cores` changes nothing.
     """
-    check.tensor("q", q, DTYPES, dims=(2,))
+    check.tensor("q", q, check.STORED, dims=(2,))
     if q_scale is not None:
         sm_scale = q.shape[1] ** -0.5 if sm_scale is None else check.number("sm_scale", sm_scale)
         sm_scale *= check.number("q_scale", q_scale)
@@ -135,11 +134,6 @@ def single_decode_with_kv_cache(
         return_lse=return_lse, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
     return (result[0][0], result[1][0]) if isinstance(result, tuple) else result[0]
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
 
 
 def _set_scales(problem: Problem, scale_q: Any, scale_k: Any, scale_v: Any, k_scale: Any, v_scale: Any) -> None:

@@ -1,6 +1,5 @@
 """FlashInfer's `sampling` module. Tokens are int32, top-p keeps ties, and a row's number enters its noise."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -167,7 +166,7 @@ def chain_speculative_sampling(
     """
     call = sampler.start("target_probs", target_probs, 3, Parameters())
     check.tensor("draft_probs", draft_probs, check.FLOATS)
-    sampler.set_drafts(call, "draft_token_ids", draft_token_ids, "draft_probs", draft_probs)
+    sampler.set_drafts(call, ("target_probs", "draft_token_ids", "draft_probs"), draft_token_ids, draft_probs)
     call.probabilities, call.filter_draft = True, False
     counters = {
         "maybe_output_accepted_token_num": maybe_output_accepted_token_num,
@@ -175,8 +174,8 @@ def chain_speculative_sampling(
     }
     for name, counter in counters.items():
         if counter is not None:
-            check.tensor(name, counter, check.INDICES, target_probs.device)
-            check.shape(name, counter, (call.requests,), "one for each request")
+            check.vector(name, counter, target_probs.device, call.requests, "one for each request")
+            check.writable(name, counter)
     _set_noise(call, generator, seed, offset)
     call.tokens = tokens = sampler.output(call, torch.int32, target_probs.shape[1])
     call.accept_len = emitted = accepted = sampler.output(call, torch.int32)
@@ -187,7 +186,7 @@ def chain_speculative_sampling(
 
 
 def _add(counter: Tensor | None, count: Tensor) -> Tensor:
-    return count if counter is None else counter.add_(count)
+    return count if counter is None else counter.add_(count.view_as(counter))
 
 
 def _start(
@@ -198,24 +197,23 @@ def _start(
     by_output: bool = False,
     order: str = "top_k_first",
 ) -> Sampling:
-    if order not in ("top_k_first", "joint"):
-        raise ValueError(f"filter_apply_order must be 'top_k_first' or 'joint', got {order!r}")
+    check.choice("filter_apply_order", order, ("top_k_first", "joint"))
     if indices is not None:
         check.tensor(name, rows, check.FLOATS, dims=(2,))
         indices = check.vector("indices", indices, rows.device)
         if rows.shape[0] > 0 and not (by_output and rows.shape[0] == indices.shape[0]):
-            parameters = Parameters(*_for_outputs(parameters, rows.shape[0], indices))
+            named = zip(Parameters._fields, parameters, strict=True)
+            parameters = Parameters(*[_for_outputs(field, value, rows, indices) for field, value in named])
     call = sampler.start(name, rows, 2, parameters, indices)
     call.probabilities, call.keep_ties, call.joint = name == "probs", True, order == "joint"
     return call
 
 
-def _for_outputs(values: Sequence[Any], inputs: int, indices: Tensor) -> list[Any]:
-    """Thresholds that are given for each input row follow `indices`."""
-    return [
-        value[indices.clamp(0, inputs - 1)] if isinstance(value, Tensor) and value.shape[:1] == (inputs,) else value
-        for value in values
-    ]
+def _for_outputs(name: str, value: Any, rows: Tensor, indices: Tensor) -> Any:
+    """A threshold that is given for each input row follows `indices`."""
+    if not isinstance(value, Tensor) or value.shape[:1] != rows.shape[:1]:
+        return value
+    return check.tensor(name, value, (value.dtype,), rows.device)[indices.clamp(0, rows.shape[0] - 1)]
 
 
 def _filter(call: Sampling, dtype: torch.dtype, normalise: bool) -> Tensor:
@@ -236,10 +234,10 @@ def _set_noise(call: Sampling, generator: Generator | None, seed: _Seed, offset:
 def _draw(
     call: Sampling, generator: Generator | None, check_nan: bool, seed: _Seed, offset: _Seed, return_valid: bool = False
 ) -> _Drawn:
-    if check_nan and bool(call.logits.isnan().any()):
+    if check.flag("check_nan", check_nan) and bool(call.logits.isnan().any()):
         raise ValueError(f"{'probs' if call.probabilities else 'logits'} contains NaN")
     _set_noise(call, generator, seed, offset)
     call.tokens = tokens = sampler.output(call, torch.int32 if call.indices is None else call.indices.dtype)
-    call.valid = sampler.output(call, torch.bool) if return_valid else None
+    call.valid = sampler.output(call, torch.bool) if check.flag("return_valid", return_valid) else None
     sampler.run(call)
     return tokens if call.valid is None else (tokens, call.valid)
