@@ -17,7 +17,7 @@ USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.to
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
-.PHONY: build venv demo bench test test-compile test-kernels-ci lint check-builder check-flake check-workflows publish
+.PHONY: build venv demo bench test test-compile test-kernels-ci lint api check-builder check-flake check-workflows publish
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
 	$(BUILD_PY) tools/build.py
@@ -48,6 +48,10 @@ lint: $(ENV)
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 	PYTHONPATH=torch-ext $(PY) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
+
+# Records additions to the public API in tests/public_api.txt, and refuses changes that break callers.
+api: $(ENV) build
+	$(PY) tests/public_api.py build
 
 check-builder: $(ENV) $(BUILDER)
 	$(PY) tools/check_builder.py "$(BUILDER)"

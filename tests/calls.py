@@ -16,7 +16,7 @@ def function(ops, name):
 def arguments(ops, name):
     """The same values at each call, on the CPU, by keyword and with the defaults filled in."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         given = CALLS[name]()
     parameters = inspect.signature(function(ops, name)).parameters
     defaults = {key: x.default for key, x in parameters.items() if x.default is not x.empty}

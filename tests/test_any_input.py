@@ -72,7 +72,7 @@ def test_no_function_is_left_out(ops):
         prefix + key for prefix in modules for key in (calls.function(ops, prefix[:-1]) if prefix else ops).__all__
     }
     functions = {name for name in names if inspect.isfunction(calls.function(ops, name))}
-    others = {"sharded_attention", "warmup", "batch_invariant"}  # need a process group, or take no tensors
+    others = {"sharded_attention", "warmup"}  # one needs a process group, and the other returns nothing
     assert functions - others - set(calls.CALLS) == {calls.FLASHINFER + "single_prefill_with_kv_cache_return_lse"}
 
 
