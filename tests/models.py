@@ -43,6 +43,17 @@ def tiny(family, device, **changes):
     return model.to(device).eval().requires_grad_(False)
 
 
+def word_tokenizer():
+    """For the tiny models. Its words are w0, w1 and so on."""
+    from tokenizers import Tokenizer, pre_tokenizers
+    from tokenizers.models import WordLevel
+
+    vocabulary = {f"w{index}": index for index in range(VOCABULARY)} | {"abcdef": VOCABULARY}  # stop strings need it
+    words = Tokenizer(WordLevel(vocabulary, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+
 def real_model_folder():
     from huggingface_hub import snapshot_download
 

@@ -8,17 +8,19 @@ from ._sampling import SamplingProcessor
 
 if TYPE_CHECKING:
     from ._compressed import CompressedCache
+    from ._generate import generate
     from ._offloaded import OffloadedCache
 
-__all__ = ["CompressedCache", "OffloadedCache", "SamplingProcessor", "register"]
+__all__ = ["CompressedCache", "OffloadedCache", "SamplingProcessor", "generate", "register"]
 
-_SUBCLASSES = {"CompressedCache": "._compressed", "OffloadedCache": "._offloaded"}  # of transformers' classes
+# Their modules subclass transformers' classes.
+_LAZY = {"CompressedCache": "._compressed", "OffloadedCache": "._offloaded", "generate": "._generate"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _SUBCLASSES:
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_SUBCLASSES[name], __name__), name)
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)
 
 
 def __dir__() -> list[str]:
