@@ -1,4 +1,4 @@
-"""A language model answers a question about a long text, with its attention and sampling run by infer-ops."""
+"""A language model answers a question about a long text, in the decoding loop of infer-ops."""
 
 import argparse
 import inspect
@@ -32,6 +32,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--min-p", type=float, help="keep tokens with this share of the best one's probability")
     parser.add_argument("--seed", type=int, help="repeat a sampled answer")
     parser.add_argument(
+        "--speculate",
+        type=int,
+        nargs="?",
+        const=5,
+        metavar="N",
+        help="draft N tokens a step from the text (default: 5)",
+    )
+    parser.add_argument(
         "--offload", type=float, nargs="?", const=0, metavar="MIB", help="keep KV in host memory, but for this many MiB"
     )
     parser.add_argument(
@@ -46,9 +54,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--offload must be a size in MiB, got {args.offload}")
     if args.budget is not None and not 4 <= args.budget <= 2**23:
         parser.error(f"--budget must be from 4 to {2**23} tokens, got {args.budget}")
+    if args.speculate is not None and not 1 <= args.speculate <= 255:
+        parser.error(f"--speculate must be from 1 to 255 tokens, got {args.speculate}")
     args.compress = args.budget is not None or args.press is not None
-    if args.compress and args.offload is not None:
-        parser.error("--offload goes with neither --press nor --budget")
+    for flag in "offload", "speculate":
+        if args.compress and getattr(args, flag) is not None:
+            parser.error(f"--{flag} goes with neither --press nor --budget")
     try:
         args.prompt = harbour_log() if args.prompt_file is None else args.prompt_file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -75,23 +86,25 @@ def harbour_log(days: int = 64) -> str:
     )
 
 
-def make_sampler(ops: ModuleType, args: argparse.Namespace) -> Any:
-    names = "temperature", "top_k", "top_p", "min_p", "seed"
-    given = {name: value for name in names if (value := getattr(args, name)) is not None}
-    sampler = ops.hf.SamplingProcessor(**given or {"temperature": 0.0})
-    try:  # a bad value shows at the first call, which should come before the model is loaded
-        sampler(torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 2))
+def sampling_options(ops: ModuleType, args: argparse.Namespace) -> dict[str, Any]:
+    """All are set, so that the model's own generation config has no say."""
+    options: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    given = {name: value for name in options if (value := getattr(args, name)) is not None}
+    try:  # before the model is loaded
+        ops.sample(torch.zeros(1, 2), **given)
     except ValueError as error:
         sys.exit(f"Bad sampling option: {error}")
-    return sampler
+    if args.temperature == 0 or not (given or args.seed is not None):
+        return {"do_sample": False}
+    return options | given | {"do_sample": True, "top_k": max(args.top_k or 0, 0)}
 
 
-def load_model(name: str, attention: str, device: torch.device) -> tuple[Any, Any]:
+def load_model(name: str, device: torch.device) -> tuple[Any, Any]:
     print(f"Loading {name}", file=sys.stderr)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=attention)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load --model {name}: {error}")
     return model.to(device), tokenizer
@@ -101,10 +114,10 @@ def cache_options(ops: ModuleType, model: Any, args: argparse.Namespace) -> dict
     """What `generate` needs for a new cache of the kind that the flags ask for."""
     if args.compress:
         press = getattr(ops, PRESSES[args.press or "keydiff"])()
-        return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press), "prefill_chunk_size": 8192}
+        return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press)}
     if args.offload is None:
         return {}
-    return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * 2**20)), "prefill_chunk_size": 8192}
+    return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * 2**20))}
 
 
 def encode(tokenizer: Any, prompt: str) -> torch.Tensor:
@@ -149,12 +162,31 @@ def peak_memory(device: torch.device) -> str:
     return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20:,.0f} MiB in this process"
 
 
+def full_cache_bytes(model: Any, cache: Any) -> int:
+    """What the cache's layers with full attention would hold if they kept every token with the model."""
+    config = model.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return cache.get_seq_length() * cache.is_sliding.count(False) * 2 * heads * dim * model.dtype.itemsize
+
+
+def report_cache(model: Any, cache: Any, kv_bytes: int) -> None:
+    host = f", {cache.host_bytes / 2**20:,.0f} MiB of pages in host memory" if hasattr(cache, "host_bytes") else ""
+    print(f"KV cache:    {kv_bytes / 2**20:,.0f} MiB with the model{host}")
+    if cache is None:
+        print("KV saved:    none, without --offload or --budget")
+    elif (saved := (full := full_cache_bytes(model, cache)) - cache.device_bytes) > 0:
+        print(f"KV saved:    {saved / full:.0%}, {saved / 2**20:,.0f} of {full / 2**20:,.0f} MiB")
+    else:
+        print("KV saved:    none, on a text this short")
+
+
 def main() -> None:
     args = parse_arguments()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     ops = load_package(args.kernel)
-    sampler = make_sampler(ops, args)
-    model, tokenizer = load_model(args.model, ops.hf.register(), device)
+    options = sampling_options(ops, args)
+    model, tokenizer = load_model(args.model, device)
 
     ids = encode(tokenizer, args.prompt).to(device)
     tokens, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None)
@@ -163,28 +195,34 @@ def main() -> None:
     print(f"Back end:    {back_end(device)}")
     print(f"Prompt:      {tokens:,} tokens, ending in: {args.prompt.strip().splitlines()[-1][-100:]}", flush=True)
 
-    options: dict[str, Any] = {
+    options |= {
+        "custom_generate": ops.hf.generate,
         "attention_mask": torch.ones_like(ids),
-        "do_sample": False,
-        "logits_processor": [sampler],
+        "prompt_lookup_num_tokens": args.speculate,
+        "return_dict_in_generate": True,
+        "use_cache": True,
     }
-    if device.type == "cuda":
-        print("Compiling the kernels", file=sys.stderr)
-        model.generate(ids, max_new_tokens=min(4, args.max_new_tokens), **options, **cache_options(ops, model, args))
-    progress = Progress(model, tokenizer)
-    options |= cache_options(ops, model, args)
-    model.generate(ids, max_new_tokens=args.max_new_tokens, streamer=progress, **options)
+    try:
+        if device.type == "cuda":
+            print("Compiling the kernels", file=sys.stderr)
+            model.generate(
+                ids, max_new_tokens=min(4, args.max_new_tokens), **options, **cache_options(ops, model, args)
+            )
+        if args.seed is not None:
+            torch.manual_seed(args.seed % 2**63)
+        progress = Progress(model, tokenizer)
+        options |= cache_options(ops, model, args)
+        stats = model.generate(ids, max_new_tokens=args.max_new_tokens, streamer=progress, **options).stats
+    except NotImplementedError as error:
+        sys.exit(f"Cannot run --model {args.model}: {error}")
 
     start, first, *later = progress.times
     print(f"Prefill:     {tokens / (first - start):,.0f} tokens/s")
     if later:
-        print(f"Decode:      {len(later) / (later[-1] - first):,.1f} tokens/s")
-    if args.offload is not None:
-        sizes = options[CACHE].device_bytes / 2**20, options[CACHE].host_bytes / 2**20
-        print("KV cache:    {:,.0f} MiB with the model, {:,.0f} MiB of pages in host memory".format(*sizes))
-    if args.compress:
-        size = options[CACHE].device_bytes / 2**20
-        print(f"KV cache:    {size:,.0f} MiB, for {args.budget or 512:,} of {options[CACHE].get_seq_length():,} tokens")
+        print(f"Decode:      {len(later) / (later[-1] - first):,.1f} tokens/s, {len(later)} in {stats.steps} steps")
+    if args.speculate:
+        print(f"Accepted:    {stats.accepted / max(stats.drafted, 1):.0%}, {stats.accepted} of {stats.drafted} drafts")
+    report_cache(model, options.get(CACHE), stats.kv_bytes)
     print(f"Peak memory: {peak_memory(device)}")
 
 

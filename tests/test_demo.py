@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import models
-from models import transformers
 
 SCRIPT = Path(__file__).resolve().parent.parent / "examples" / "generate.py"
 PROMPT = "w5 w9 w2 w40\nw7 w11"
@@ -33,12 +32,7 @@ def demo(repo_id, monkeypatch, capsys):
 @pytest.fixture
 def files(tmp_path):
     """Arguments for a tiny model, whose words are w0, w1 and so on, and for a prompt in those words."""
-    from tokenizers import Tokenizer, pre_tokenizers
-    from tokenizers.models import WordLevel
-
-    words = Tokenizer(WordLevel({f"w{index}": index for index in range(models.VOCABULARY)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    models.word_tokenizer().save_pretrained(tmp_path)
     models.tiny("llama", "cpu", max_position_embeddings=32).save_pretrained(tmp_path)
     (tmp_path / "prompt.txt").write_text(PROMPT)
     return "--model", tmp_path, "--prompt-file", tmp_path / "prompt.txt"
@@ -50,7 +44,7 @@ def test_a_model_and_prompt_of_ones_own(demo, files, ops):
         out, err = demo(*files, "--max-new-tokens", 3)
     assert attend.called and "layer 2 of 2" in err
     lines = dict(re.split(r": +", line, maxsplit=1) for line in out.splitlines())
-    assert list(lines) == ["Back end", "Prompt", "Answer", "Prefill", "Decode", "Peak memory"]
+    assert list(lines) == ["Back end", "Prompt", "Answer", "Prefill", "Decode", "KV cache", "KV saved", "Peak memory"]
     assert lines["Back end"].startswith("Triton on" if torch.cuda.is_available() else "PyTorch")
     assert lines["Prompt"].startswith("6 tokens")
 
@@ -81,6 +75,24 @@ def test_offloading_keeps_the_answer(demo, files):
     plain, offloaded = (demo(*files, "--max-new-tokens", 4, *flags).out for flags in ([], ["--offload"]))
     assert re.search(r"^Answer:.*", plain, re.MULTILINE)[0] in offloaded
     assert "0 MiB with the model, 16 MiB of pages in host memory" in offloaded
+    assert "KV saved:    none" in plain and "KV saved:    100%" in offloaded
+
+
+def test_speculation_keeps_the_answer(demo, files):
+    plain, drafted = (demo(*files, "--max-new-tokens", 20, *flags).out for flags in ([], ["--speculate"]))
+    # In a GPU's bf16, a step of several tokens may break a near tie the other way.
+    assert torch.cuda.is_available() or re.search(r"^Answer:.*", plain, re.MULTILINE)[0] in drafted
+    steps, accepted, drafts = map(
+        int, re.search(r"19 in (\d+) steps\nAccepted: +\d+%, (\d+) of (\d+)", drafted).groups()
+    )
+    assert steps + accepted == 19 and accepted < drafts and "Accepted" not in plain
+
+
+@pytest.mark.parametrize("flags", [("--speculate", 0), ("--speculate", "--budget", 8)])
+def test_bad_speculation_flags(demo, capsys, flags):
+    with pytest.raises(SystemExit):
+        demo(*flags)
+    assert "error: --speculate" in capsys.readouterr().err
 
 
 def test_compression_flags(demo, files):
@@ -118,6 +130,7 @@ def test_the_default_package_is_the_local_build(tmp_path, monkeypatch):
 
 @pytest.mark.model
 def test_the_real_model_finds_the_answer(demo):
-    out, _ = demo("--model", models.real_model_folder())
+    out, _ = demo("--model", models.real_model_folder(), "--speculate")
     assert re.search(r"^Prompt: +1,\d\d\d tokens", out, re.MULTILINE)
     assert re.search(r"^Answer:.*Marmalade", out, re.MULTILINE)
+    assert re.search(r"^Accepted: +[1-9]", out, re.MULTILINE)
