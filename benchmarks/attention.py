@@ -24,7 +24,13 @@ def flops(cached: int, new: int, heads: int, both_dims: int) -> float:
 
 
 def check_rows(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, slots: list[Tensor] | None = None, new: list[int] | None = None
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: list[Tensor] | None = None,
+    new: list[int] | None = None,
+    window: int | None = None,
 ) -> None:
     """Compares rows spread over the batch with fp32. Sequence b has the keys `slots[b]`, and `new[b]` queries."""
     slots, new = slots or [torch.arange(len(k), device=k.device)], new or [len(q)]
@@ -32,7 +38,7 @@ def check_rows(
     longest = max(range(len(slots)), key=lambda index: len(slots[index]))
     for row in {*torch.linspace(0, len(q) - 1, 8).long().tolist(), ends[longest] - 1}:
         sequence = bisect.bisect_right(ends, row)
-        seen = slots[sequence][: len(slots[sequence]) - ends[sequence] + row + 1]
+        seen = slots[sequence][: len(slots[sequence]) - ends[sequence] + row + 1][-(window or 0) :]
         query = q[row].float().unflatten(0, (k.shape[1], -1)) * q.shape[2] ** -0.5
         weights = torch.einsum("hgd,shd->hgs", query, k[seen].float()).softmax(-1)
         exact = torch.einsum("hgs,shd->hgd", weights, v[seen].float()).flatten(0, 1)

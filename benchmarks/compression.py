@@ -79,7 +79,7 @@ def compressed_cache(ops: Any) -> str:
         "32k, uncompressed": (2**15, DynamicCache),
     }
     rows = [[label, *_run_prompt(name, cache(), tokens)] for label, (tokens, cache) in runs.items()]
-    heading = ["Prompt", "Prefill (s)", "Peak beyond the weights (GiB)", "ms a token", "ms a step at batch 8"]
+    heading = ["Prompt", "Prefill (s)", "Peak beyond the weights (GiB)", "ms a token", "ms a step at batch 12"]
     return markdown([heading, *rows])
 
 
@@ -92,7 +92,7 @@ def _run_prompt(attention: str, cache: Any, tokens: int) -> list[str]:
     if hasattr(cache, "kept_positions"):
         assert int((cache.kept_positions(31) >= 0).sum()) == 8 * 8192
     steps = []
-    for batch in 1, 8:
+    for batch in 1, 12:
         cache.batch_repeat_interleave(batch)
         step = functools.partial(llama.forward, attention, cache, ids[:, :1].expand(batch, 1))
         steps.append(f"{timing.wall({'': step}, 7)['']:.0f}")

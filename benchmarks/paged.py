@@ -60,6 +60,7 @@ VARIANTS = {
     "decode, groups of 1": DECODE._replace(kv_heads=32),
     "decode, groups of 8": DECODE._replace(kv_heads=4),
     "decode, fp16": DECODE._replace(dtype=torch.float16),
+    "mla-decode, 128 heads": PAGED["mla-decode"]._replace(heads=128, page_size=64),
 }
 
 
@@ -90,10 +91,10 @@ class PagedBatch:
     def check(self, out: Tensor) -> None:
         check_rows(out, self.q, *self.by_slot, self.slots, self.new)
 
-    def ours(self, ops: Any) -> Call:
+    def ours(self, ops: Any, **options: Any) -> Call:
         is_even = len(set(self.new)) == 1
         q, sums = (self.q.unflatten(0, (len(self.new), -1)), None) if is_even else (self.q, self.q_sums)
-        return lambda: ops.paged_attention(q, self.k, self.v, self.table, self.lengths, cu_seqlens_q=sums)
+        return lambda: ops.paged_attention(q, self.k, self.v, self.table, self.lengths, cu_seqlens_q=sums, **options)
 
     def extend(self, function: Any) -> Call:
         parts = (own.split(pair) for own, pair in zip(self.slots, self.shape.sequences, strict=True))

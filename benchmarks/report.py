@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .timing import OURS, Result
+from .timing import OURS, Result, ceilings
 
 
 def best_peer(result: Result) -> tuple[str, float] | None:
@@ -16,18 +16,23 @@ def best_peer(result: Result) -> tuple[str, float] | None:
 
 def table(results: list[Result]) -> str:
     names = list(dict.fromkeys(name for result in results for name in result.times))
-    lines = [["Workload", *(f"{name} (µs)" for name in names), "Our rate", "Best peer / ours"]]
+    has_ceiling = any(result.ceiling for result in results)
+    rates = ["Our rate", "Of the ceiling"][: 1 + has_ceiling]
+    lines = [["Workload", *(f"{name} (µs)" for name in names), *rates, "Best peer / ours"]]
     for result in results:
         ours, best = result.times[OURS], best_peer(result)
         rate = (
             f"{result.flops / ours / 1e6:,.0f} TFLOP/s" if result.flops else f"{result.nbytes / ours / 1e3:,.0f} GB/s"
         )
         times = [f"{result.times[name]:,.1f}" if name in result.times else "" for name in names]
-        lines.append([result.name, *times, rate, f"**{best[1]:.2f}**" if best else ""])
+        share = [f"{(result.flops or result.nbytes) / ours / result.ceiling:.0%}"] if has_ceiling else []
+        lines.append([result.name, *times, rate, *share, f"**{best[1]:.2f}**" if best else ""])
     absent = dict.fromkeys(
         f"\n- {name} has no time: {why}" for result in results for name, why in result.absent.items()
     )
-    return markdown(lines) + "".join(absent) + "\n" * bool(absent)
+    flops, nbytes = ceilings()
+    note = f"\nCeilings in this run: {flops / 1e6:,.0f} TFLOP/s and {nbytes / 1e3:,.0f} GB/s.\n" * has_ceiling
+    return markdown(lines) + "".join(absent) + "\n" * bool(absent) + note
 
 
 def markdown(lines: list[list[str]]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import kernels
 import torch
 
-from . import attention, compression, offload, paged, report, sampling, timing
+from . import attention, compression, generate, invariance, offload, overhead, paged, report, sampling, timing
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = {
@@ -19,9 +19,11 @@ SUITES = {
         *(sampling.sampling, sampling.sampling_variants, compression.compression),
     )
 }
-# These time whole calls on the wall clock, and each returns its own page.
+# Each of these returns its own page.
 PAGES = {page.__name__: page for page in (offload.offload, offload.offload_million, offload.offloaded_cache)}
 PAGES |= {page.__name__: page for page in (compression.padding, compression.compressed_cache)}
+PAGES |= {page.__name__: page for page in (invariance.batch_invariant, overhead.host_time, overhead.warmup)}
+PAGES |= {generate.generate.__name__: generate.generate}
 NAMES = [*SUITES, *PAGES]
 
 

@@ -1,5 +1,6 @@
 """Times the contenders of a workload fairly: checked first, replayed as CUDA graphs, in shuffled rounds."""
 
+import functools
 import random
 import statistics
 import time
@@ -31,12 +32,21 @@ class Result:
     name: str
     flops: float
     nbytes: float
+    ceiling: float  # FLOPs, or without them bytes, a microsecond; 0 if the data stay in L2
     times: dict[str, float] = field(default_factory=dict)  # microseconds
     absent: dict[str, str] = field(default_factory=dict)  # why a peer has no time
 
 
+@functools.cache
+def ceilings() -> tuple[float, float]:
+    """The FLOPs of a large bf16 product and the bytes of a large sum, in a microsecond."""
+    a, data = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda"), torch.randn(2**30, device="cuda")
+    times = race({"product": capture(lambda: a @ a.T, 1), "sum": capture(data.sum, 1)}, cold=True)
+    return 2 * len(a) ** 3 / times["product"], data.nbytes / times["sum"]
+
+
 def measure(workload: Workload) -> Result:
-    result = Result(workload.name, workload.flops, workload.nbytes)
+    result = Result(workload.name, workload.flops, workload.nbytes, ceilings()[not workload.flops] * workload.cold)
     calls = 1 if workload.cold else WARM_CALLS
     graphs, alive = {}, []
     for name, prepare in workload.contenders.items():

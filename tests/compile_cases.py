@@ -5,6 +5,7 @@ python compile_cases.py BUILD_DIR CARD CHECK
 
 import itertools
 import json
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -60,6 +61,18 @@ def hopper(ops):
         options = {"window": 99, "softcap": 9.0, "sinks": empty(8)} if dim == 256 else {}
         ops.paged_attention(q, k, v, index(2, 9), index(2), cu_seqlens_q=index(3), **options)
     extend(ops, 300)
+    q, k = empty(26, 16, 576), empty(3, 1, 576)
+    ops.paged_attention(q.view(2, 13, 16, 576), k, k[..., :512], index(2, 999), index(2))
+    fresh, sums = empty(26, 1, 576), (index(2), index(2), index(9))
+    ops.extend_attention_fwd(q, fresh, fresh[..., :512], q[..., :512], k, k[..., :512], *sums, None, True, None, 1)
+
+
+def invariant(ops):
+    """Split, planned and whole, and on Hopper its kernel."""
+    for queries, options in (1, {"width": 999}), (1, {"width": 9999, "batch": 99}), (64, {"sinks": empty(8)}):
+        paged(ops, queries, batch_invariant=True, **options)
+    paged(ops, 64, (256, 256), batch_invariant=True, window=9)
+    paged(ops, 8, (576, 512), kv_dtype=E4M3, shared=True, batch_invariant=True)
 
 
 def quick(ops):
@@ -116,6 +129,7 @@ def features(ops):
     quick(ops)
     offloaded(ops)
     hopper(ops)
+    invariant(ops)
     paged(ops, 1, batch=99, width=999, return_lse=True)
     for queries, dims in (1, (128, 128)), (64, (128, 128)), (64, (256, 256)):
         biases = {"softcap": 30.0, "sinks": empty(8), "alibi_slopes": empty(8), "k_scale": empty(2), "window": 9}
@@ -145,8 +159,42 @@ def sweep(ops):
         ops.compress_kv(k, k, ops.scores.key_norm(k), tokens, protect_last=tokens)
 
 
+def unprepared(ops, card):
+    """How many variants `warmup` compiles for some models, and those that later calls need besides."""
+    generator, counts, missing = random.Random(0), [], []
+    for heads, kv_heads, dim, page_size, options in [
+        (32, 8, 128, 16, {}),
+        (8, 8, 64, 128, {"window": 4096}),
+        (28, 4, 128, 1, {"batch_invariant": True}),
+        (16, 1, 576, 64, {}),
+        (8, 2, 128, None, {}),
+    ]:
+        with offline.pretend(ops, card) as known:
+            shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": dim, "v_head_dim": min(dim, 512)}
+            ops.warmup(**shape, values_in_keys=dim > 512, page_size=page_size, device="cpu", **options)
+        with offline.pretend(ops, card) as needed:
+            for _ in range(150):
+                batch, queries, keys = (int(2 ** generator.uniform(0, most)) for most in (9, 8, 18))
+                q = empty(batch, min(queries, 4096 // batch), heads, dim)
+                k = empty(*((9, page_size) if page_size else (keys,)), kv_heads, dim)
+                v, sums = k[..., :512] if dim > 512 else torch.empty_like(k), {"cu_seqlens_q": index(batch + 1)}
+                if page_size:
+                    cache = k, v, index(batch, keys // page_size + 1), index(batch)
+                    ops.paged_attention(q, *cache, **options)
+                    ops.paged_attention(q.flatten(0, 1), *cache, **sums, **options)
+                else:
+                    ops.attention(q, *(x.expand(batch, *x.shape) for x in (k, v)), causal=True)
+                    ops.attention(q.flatten(0, 1), k, v, cu_seqlens_k=index(batch + 1), **sums)
+                needed[:] = {launch.variant: launch for launch in needed}.values()
+        counts.append(len(variants := {launch.variant for launch in known}))
+        missing += [launch.variant for launch in needed if launch.variant not in variants]
+    return {"counts": counts, "missing": missing}
+
+
 def main(build, card, check):
     ops = kernels.get_local_kernel(Path(build))
+    if check == "warmup":
+        return print(json.dumps(unprepared(ops, card)))
     with warnings.catch_warnings(record=True) as caught, offline.pretend(ops, card) as launches:
         warnings.simplefilter("always")
         if check == "unknown_triton":

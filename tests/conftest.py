@@ -113,6 +113,13 @@ def ops(tmp_path_factory):
     return package
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_calls(request):
+    """A call that is like one of an earlier test would repeat its launches, and miss what this test has patched."""
+    if "ops" in request.fixturenames:
+        importlib.import_module(f"{request.getfixturevalue('ops').__name__}._launch.replay").scripts.clear()
+
+
 @pytest.fixture(scope="session")
 def build_dir(ops):
     """The loaded variant's folder, with `__init__.py` and `metadata.json`. `get_local_kernel(build_dir)` loads it."""

@@ -16,8 +16,6 @@ BIT_MASKS = "tree_mask", "allowed_tokens"
 # Accepted for an original's sake, and never read.
 IGNORED = """deterministic is_deterministic force_v2_prefill bf16_dot use_fp16_qk_reduction use_tensor_cores
 max_len_extend max_seqlen_q max_seqlen_k""".split()
-# Attention's own functions leave their flags to Python's truth.
-UNCHECKED_FLAGS = "attention", "paged_attention", "offloaded_attention"
 
 
 def run(ops, name, change=lambda key, value: value, **replaced):
@@ -107,7 +105,7 @@ def test_a_wrong_kind_of_tensor_is_named(ops, name):
     for key, value in of_type(ops, name, torch.Tensor).items():
         wrong = [value.tolist(), value.numpy(), value.to(torch.complex64)]
         for other in wrong if key in ("x", "tokens", "input_ids") else [*wrong, value.to_sparse()]:
-            with pytest.raises(TypeError, match=rf"\b{key.removesuffix('_cpu')}\b"):
+            with pytest.raises(TypeError, match=rf"\b{key}\b"):
                 run(ops, name, **{key: other})
 
 
@@ -148,8 +146,6 @@ def test_a_wrong_number_is_named(ops):
 
 def test_a_wrong_flag_is_named(ops):
     for name, key, _ in everywhere(ops, bool):
-        if name in UNCHECKED_FLAGS:
-            continue
         with pytest.raises(TypeError, match=f"{key} must be True or False"):
             run(ops, name, **{key: torch.tensor([True, False])})
         with pytest.warns(UserWarning, match=f"{key} should be True or False, got 'False', which counts as True"):

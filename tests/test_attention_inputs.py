@@ -100,7 +100,8 @@ def shaped(*shape, dtype=torch.float32, device="cpu"):
         ({"num_splits": 1000}, ValueError, "num_splits must be at most 256"),
         ({"out": shaped(2, 3, 4, 9)}, ValueError, r"out must have shape \[2, 3, 4, 8\]"),
         ({"out": shaped(1, 3, 4, 8).expand(2, -1, -1, -1)}, ValueError, "out is written to"),
-        ({"out_dtype": torch.int8}, TypeError, "the output dtype must be"),
+        ({"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
+        ({"scale": 1e39}, ValueError, "the scale must lie between"),
         ({name: shaped(2, 1, 2, 8).expand(2, 2**30, 2, 8) for name in "kv"}, ValueError, "can address fewer than"),
     ],
 )

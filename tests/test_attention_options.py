@@ -139,3 +139,10 @@ def test_all_options_together(ops, device, splits):
 
     options = {"window": 100, "alibi_slopes": slopes, "mask": mask, "tree_mask": words, "num_splits": splits}
     batch.check(batch.paged(ops, 19, causal=True, **options, **shared), each=each, **shared)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_bf16_queries_beyond_the_range_of_fp16_on_fp8_keys(ops, device, size):
+    batch = Batch(device, [(1, 70), (3, 9)], dims=(48, 32), dtype=torch.bfloat16, kv_dtype=torch.float8_e4m3fn)
+    batch.q = [q * size for q in batch.q]
+    batch.check(batch.paged(ops, scale=0.2 / size), scale=0.2 / size)

@@ -52,6 +52,12 @@ def test_lengths_and_batch_sizes_fork_no_variants(build_dir):
     assert count(run(build_dir, "sm_90", "sweep")) == expected
 
 
+@pytest.mark.parametrize("card", ["sm_90", pytest.param("sm_86", marks=pytest.mark.compile_matrix)])
+def test_warmup_reaches_every_variant(build_dir, card):
+    report = run(build_dir, card, "warmup")
+    assert report["missing"] == [] and all(5 < count < 30 for count in report["counts"])
+
+
 def test_unknown_triton_warns_once_and_uses_the_portable_kernel(build_dir):
     report = run(build_dir, "sm_90", "unknown_triton")
     assert "hopper.kernel.attend" not in count(report)

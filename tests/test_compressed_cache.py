@@ -156,3 +156,9 @@ def test_misuse_is_named(ops):
     assert cache.get_seq_length() == 0
     with pytest.raises(NotImplementedError, match="cannot take tokens back"):
         cache.crop(-1)
+
+
+def test_kept_positions_names_a_layer_that_is_not_there(ops):
+    cache = ops.hf.CompressedCache(transformers.LlamaConfig(num_hidden_layers=2), 64)
+    with pytest.raises(ValueError, match="layer_idx must be at most 1, got 9"):
+        cache.kept_positions(9)

@@ -58,3 +58,12 @@ def test_the_limit_is_accepted_and_one_more_is_refused(ops, name):
     call(ops, largest)
     with pytest.raises(ValueError, match=rf"\b({largest}|{largest + 1})\b"):
         call(ops, largest + 1)
+
+
+def test_sizes_are_refused_before_anything_is_allocated(ops):
+    one = torch.ones(1, 1, 1, 512)
+    with pytest.raises(ValueError, match="queries times heads"):
+        ops.attention(one.expand(1, 2**31, 8, 512), one, one)
+    huge = torch.ones(1, 1, dtype=torch.bool).expand(2**20, 2**20)
+    with pytest.raises(ValueError, match="a padded batch holds at most"):
+        ops.unpad(huge, mask=huge)

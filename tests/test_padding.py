@@ -154,6 +154,7 @@ X, TWO = torch.ones(2, 3, dtype=torch.int64), ints([1, 2], "cpu")
         (lambda ops: ops.unpad(X), ValueError, "lengths or mask, got neither"),
         (lambda ops: ops.unpad(X, mask=X.T), ValueError, r"mask must have shape \[2, 3\]"),
         (lambda ops: ops.unpad(X, TWO, padding_side="both"), ValueError, "padding_side must be"),
+        (lambda ops: ops.unpad(X.to_sparse(), TWO), TypeError, "x must be a dense tensor"),
         (lambda ops: ops.pad(TWO, TWO, value=0.5), ValueError, "one that torch.int32 can hold, got 0.5"),
         (
             lambda ops: ops.unpad(X.float().requires_grad_(), TWO)[0].sum().backward(),

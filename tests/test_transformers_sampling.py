@@ -60,3 +60,8 @@ def test_wrong_options(ops):
         ops.hf.SamplingProcessor(frequency_penalty=0.5)
     with pytest.raises(ValueError, match="seed needs draw=True"):
         ops.hf.SamplingProcessor(seed=1, draw=False)
+
+
+def test_unbatched_ids_are_named(ops):
+    with pytest.raises(ValueError, match="input_ids must have 2 dimensions"):
+        ops.hf.SamplingProcessor()(torch.zeros(3, dtype=torch.int64), torch.zeros(1, 8))

@@ -1,4 +1,4 @@
-from . import compat, hf, scores
+from . import compat, hf, layers, scores
 from .attention import attention, paged_attention
 from .compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from .compress import Compressed, compress_kv
@@ -23,6 +23,7 @@ from .presses import (
 from .sampling import SampleDetails, filter_logits, sample
 from .sharded import sharded_attention
 from .speculative import verify, verify_tree
+from .warmup import warmup
 
 __all__ = [
     "BasePress",
@@ -50,6 +51,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "get_padding_offset",
     "hf",
+    "layers",
     "merge_attention",
     "offloaded_attention",
     "pad",
@@ -60,5 +62,6 @@ __all__ = [
     "unpad",
     "verify",
     "verify_tree",
+    "warmup",
     "write_kv",
 ]

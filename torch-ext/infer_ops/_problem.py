@@ -7,9 +7,6 @@ from torch import Tensor
 UNBOUNDED = 2**30 - 1
 """A reach that hides no key. Token counts stay below it, so a position plus a reach fits in int32."""
 
-HIDDEN_BIAS = -1e30
-"""An additive mask hides its key at or below this, or at the least value of its dtype."""
-
 
 @dataclass(slots=True)
 class Problem:
@@ -72,10 +69,22 @@ class Problem:
     carry: Tensor | None = None  # fp32 [B, T, H, Dv]; not read where carry_lse is -inf
     carry_lse: Tensor | None = None  # [B, T, H], contiguous
 
+    batch_invariant: bool = False  # then there are no fresh keys, no tree and no carry
     num_splits: int = 0  # 0: the back end chooses
     scratch_bytes: int = 2**26  # the most that it may then spend on them
+
+    @property
+    def values_in_keys(self) -> bool:
+        """Whether all values are the first columns of their keys."""
+        return is_prefix(self.v, self.k) and (self.fresh_k is None or is_prefix(self.fresh_v, self.fresh_k))
 
     @property
     def capacity(self) -> int:
         """How many cached keys a sequence can address."""
         return self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+
+def is_prefix(v: Tensor | None, k: Tensor | None) -> bool:
+    if k is None or v is None:
+        return False
+    return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[3] <= k.shape[3]

@@ -1,10 +1,12 @@
 """Chooses tiles and splits: pure functions of shapes and of the card's limits. Nothing is tuned at run time."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
 from ._device.specs import Tiles
 
+HOPPER_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)  # of the keys and the values
 MAX_SPLITS = 256
 MIN_SPLIT_KEYS = 128
 MERGE_COST_KEYS = 256  # a merge takes about as long as a program needs for this many keys
@@ -15,6 +17,17 @@ class Card(NamedTuple):
     cores: int
     shared_bytes: int  # the most that one program may use
     interpreted: bool = False
+
+
+class Heads(NamedTuple):
+    """What the tiles depend on, apart from the number of rows."""
+
+    qk_dim: int
+    v_dim: int
+    itemsize: int  # of the queries
+    fp8: bool
+    masked: bool
+    v_in_k: bool
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -29,9 +42,14 @@ def tile_rows(rows_per_sequence: int) -> int:
     return min(max(power_of_two(rows_per_sequence), 16), 128)
 
 
+def hopper_keys(v_dim: int) -> int:
+    return 64 if v_dim == 256 else 128
+
+
 @functools.cache
-def attention_tiles(card: Card, rows: int, qk_dim: int, v_dim: int, itemsize: int, masked: bool, v_in_k: bool) -> Tiles:
-    """The fastest tiles of at most `rows` rows that fit the card's shared memory."""
+def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> Tiles:
+    """The fastest tiles of at most `rows` rows that fit the card's shared memory. `most_keys` overrides the block."""
+    qk_dim, v_dim, itemsize, fp8, masked, v_in_k = heads
     qk_main, qk_rest = _cover(qk_dim)
     v_block = max(power_of_two(v_dim), 16) if v_dim <= 512 else 256
     keys, lookahead = 64, 2
@@ -42,13 +60,16 @@ def attention_tiles(card: Card, rows: int, qk_dim: int, v_dim: int, itemsize: in
         rows = min(rows, 64 if card.arch == 90 else 32)
     elif rows <= 32:
         # Few rows wait on memory. Several small programs on a core hide that better than one with a deep pipeline.
-        keys, lookahead = 4 * rows, 1
+        keys, lookahead = 4 * rows, 1 + fp8
+    keys = most_keys or keys
 
     while True:
         # Asynchronous products read their block from shared memory, so it stays there one round longer.
         buffers = max(1, lookahead + (card.arch >= 90 and rows >= 64))
         width = qk_main + qk_rest + (0 if v_in_k and v_block == qk_main else v_block)
-        staged = rows * (qk_main + qk_rest) + keys * (buffers * width + rows + masked * v_block)
+        # Few rows convert fp8 in registers. Others may put the converted block back into shared memory.
+        blocks = ceil_div(buffers, 2) if fp8 and rows <= 32 and card.arch >= 89 else buffers
+        staged = rows * (qk_main + qk_rest) + keys * (blocks * width + rows + masked * v_block)
         size = max(itemsize * staged + masked * 4 * buffers * rows * keys, 4 * rows * v_block) + 2048
         if size <= card.shared_bytes:
             break
@@ -68,9 +89,23 @@ def attention_tiles(card: Card, rows: int, qk_dim: int, v_dim: int, itemsize: in
             lookahead = 0  # then queries, keys and values take turns in the same memory
             break
     warps = 8 if rows * v_block > 8192 or (v_block > 256 and keys > 32) else 4
-    # Four of the smallest programs fit a core's shared memory, and must then fit its registers too.
+    # Three or four of the smallest programs fit a core's shared memory, and must then fit its registers too.
     is_small = card.arch and itemsize == 2 and rows == 16 and width <= 256 and not masked
-    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, 128 if is_small else None, lookahead, rows >= 64, size)
+    registers = (128 if keys <= 64 else 168) if is_small else None
+    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, registers, lookahead, rows >= 64, size)
+
+
+@functools.cache
+def invariant_tiles(card: Card, rows: int, heads: Heads) -> Tiles:
+    """Tiles whose block of keys, and whose products' rounding, do not depend on `rows`."""
+    is_plain = heads.itemsize == 2 and not heads.fp8
+    like_hopper = card.arch == 90 and is_plain and not heads.masked and heads[:2] in HOPPER_DIMS
+    keys = attention_tiles(card, 16, heads._replace(v_in_k=False), like_hopper * hopper_keys(heads.v_dim)).keys
+    # Up to 32 rows, NVIDIA's cards use one instruction for a product. Hopper's other one rounds 16-bit inputs alike.
+    rows = min(rows, 16 if not card.arch else 128 if card.arch <= 90 and is_plain and heads.v_dim <= 256 else 32)
+    while (tiles := attention_tiles(card, rows, heads, keys)).keys != keys:
+        rows //= 2
+    return dataclasses.replace(tiles, interior=False)
 
 
 def fresh_keys(tiles: Tiles) -> int:

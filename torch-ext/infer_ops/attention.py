@@ -5,10 +5,12 @@ from torch import Tensor
 
 from . import _checks as check
 from . import _core
+from ._launch import replay
 from ._problem import Problem
 from ._tuning import MAX_SPLITS
 
 
+@replay.entry
 def attention(
     q: Tensor,
     k: Tensor,
@@ -32,6 +34,7 @@ def attention(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention of `q` over `k` and `v`. Of n queries on m keys, query i sits at position m - n + i.
 
@@ -60,6 +63,8 @@ def attention(
         out: where to write the result.
         out_dtype: the result's dtype. Default: that of `out`, else of `q`.
         return_lse: also return each row's natural log-sum-exp, sink included, in fp32.
+        batch_invariant: a row gets the same bits alone or in any batch, in any layout and with any `num_splits`,
+            from prefill, chunked prefill, decode or the verification of a chain. It takes longer.
 
     Returns:
         `out`, shaped like `q` with `Dv` last, or `(out, lse)`. A row that sees no key is `(0, -inf)`.
@@ -79,9 +84,10 @@ def attention(
     _set_visibility(problem, q, causal, window, mask, tree_mask)
     _core.set_biases(problem, softcap, sinks, alibi_slopes)
     _core.set_kv_scales(problem, k_scale, v_scale)
-    return _finish(problem, q, num_splits, out, return_lse)
+    return _finish(problem, q, num_splits, out, return_lse, batch_invariant)
 
 
+@replay.entry
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -104,6 +110,7 @@ def paged_attention(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` over a paged cache that already holds the queries' own keys (see `write_kv`).
 
@@ -123,7 +130,7 @@ def paged_attention(
     _set_visibility(problem, q, causal, window, mask, tree_mask)
     _core.set_biases(problem, softcap, sinks, alibi_slopes)
     _core.set_kv_scales(problem, k_scale, v_scale)
-    return _finish(problem, q, num_splits, out, return_lse)
+    return _finish(problem, q, num_splits, out, return_lse, batch_invariant)
 
 
 def _set_visibility(
@@ -137,9 +144,12 @@ def _set_visibility(
 
 
 def _finish(
-    problem: Problem, q: Tensor, num_splits: int | None, out: Tensor | None, return_lse: bool
+    problem: Problem, q: Tensor, num_splits: int | None, out: Tensor | None, return_lse: bool, batch_invariant: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
+    problem.batch_invariant = check.flag("batch_invariant", batch_invariant)
+    if problem.batch_invariant and problem.tree_mask is not None:
+        raise NotImplementedError("batch_invariant cannot serve a tree_mask, whose keys are not stored by position")
     if num_splits is not None:
         problem.num_splits = check.integer("num_splits", num_splits, minimum=1, maximum=MAX_SPLITS)
-    _core.attend(problem, return_lse)
+    _core.attend(problem, check.flag("return_lse", return_lse))
     return _core.result(problem, q, out)

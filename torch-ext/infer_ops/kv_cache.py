@@ -7,9 +7,11 @@ from . import _checks as check
 from . import _debug, _dispatch
 from ._eager import kv_cache as eager
 from ._launch import kv_cache as kernels
+from ._launch import replay
 from ._ops import add_op_namespace_prefix
 
 
+@replay.entry
 def write_kv(
     k: Tensor,
     v: Tensor | None,

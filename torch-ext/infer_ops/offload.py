@@ -65,7 +65,7 @@ def offloaded_attention(
     tokens, keys = min(whole.q.shape[1], limits[0]), min(k.shape[-3], limits[1])
     sizes = plan.choose("budget", check.integer("budget", budget), whole.batch, tokens, keys, per_query, per_key)
 
-    if return_lse:
+    if check.flag("return_lse", return_lse):
         whole.lse = whole.q.new_empty(whole.q.shape[:3], dtype=torch.float32)
     tensors = [x if x is None or x.dim() == 4 else x[None] for x in (k, v, k_tail, v_tail)]
     with torch.no_grad():
@@ -79,6 +79,8 @@ def offloaded_attention(
 
 def chunked_prefill_causal(q: Tensor, k_cpu: Tensor, v_cpu: Tensor, q_chunk_size: int, kv_chunk_size: int) -> Tensor:
     """Causal `offloaded_attention`, in chunks of at most these sizes. Fewer queries than keys are the last ones."""
+    for name, tensor in ("k_cpu", k_cpu), ("v_cpu", v_cpu):
+        check.tensor(name, tensor, check.STORED)
     out = offloaded_attention(q, k_cpu, v_cpu, causal=True, q_chunk_size=q_chunk_size, kv_chunk_size=kv_chunk_size)
     assert isinstance(out, Tensor)
     return out
@@ -116,7 +118,7 @@ def _run(tensors: list[Tensor | None], sizes: plan.Plan, whole: Problem) -> None
     work = dataclasses.replace(whole, out=torch.empty_like(out)) if overlaps else whole
     stager = Stager(whole.q.device, sizes.rows * sizes.keys * _key_bytes(k, v))
     try:
-        stream.attend(work, segments, sizes, stager)
+        stream.attend(work, segments, sizes, stager, warm=whole.q.shape[1] < plan.LINK_BOUND_QUERIES)
     finally:
         stager.finish()
     if overlaps:

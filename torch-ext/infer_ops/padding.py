@@ -115,6 +115,8 @@ def pad(
 def _check_data(name: str, value: Any, meaning: str, dims: int) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
     if value.dim() < dims:
         raise ValueError(f"{name} must be {meaning}, got shape {list(value.shape)}")
     if value.is_complex():
@@ -134,11 +136,12 @@ def _layout(
 ) -> tuple[Tensor, Tensor | None, bool]:
     if (lengths is None) == (mask is None):
         raise ValueError(f"pass lengths or mask, got {'neither' if mask is None else 'both'}")
-    if side not in ("left", "right"):
-        raise ValueError(f'padding_side must be "left" or "right", got {side!r}')
+    check.choice("padding_side", side, ("left", "right"))
     if mask is None:
         return check.vector("lengths", lengths, device, batch), None, side == "left"
-    real = check.tensor("mask", mask, (torch.bool, torch.uint8, torch.int8, *check.INDICES), device, (2,)) != 0
+    check.tensor("mask", mask, (torch.bool, torch.uint8, torch.int8, *check.INDICES), device, (2,))
+    _check_sizes(mask.numel(), 0)
+    real = mask != 0
     return real.sum(1, dtype=torch.int32), (real.cumsum(1, dtype=torch.int32) * real).contiguous(), False
 
 

@@ -1,5 +1,6 @@
 """Checks where a call keeps its queries, keys and values, and turns each layout into a `Problem`."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from .. import _checks as check
 from .._problem import UNBOUNDED, Problem
 
 MAX_HEAD_DIM = 576
+MAX_SCALE = 2e38
 
 Names = tuple[str, str, str, str]
 
@@ -89,7 +91,7 @@ def extend(
 ) -> Problem:
     """Packed queries on a cached prefix, then on their own keys. Without `kv_indices` the buffers are packed."""
     check.tensor("q_extend", q, check.FLOATS, dims=(3,))
-    check.tensor("k_buffer", k_buffer, check.FLOATS + check.FP8, dims=(3,))
+    check.tensor("k_buffer", k_buffer, check.STORED, dims=(3,))
     check.tensor("o_extend", out, check.FLOATS)
     qo_indptr = check.running_sum("qo_indptr", qo_indptr, q.device)
     scale = None if scale is None else check.number("sm_scale", scale)
@@ -122,7 +124,7 @@ def detached(
     """A batched call whose keys come later, in `parts`. Its own `k` and `v` have their shapes, but no tokens."""
     check.tensor("q", q, check.FLOATS, dims=(3, 4))
     for name, tensor in ("k", k), ("v", v):
-        check.tensor(name, tensor, check.FLOATS + check.FP8, dims=(q.dim(),))
+        check.tensor(name, tensor, check.STORED, dims=(q.dim(),))
         if tensor.device != kv_device:
             raise ValueError(f"{name} must be on {kv_device}, got {tensor.device}")
     _check_heads(q, k, v, ("q", "k", "v", "out"), kv_device)
@@ -154,6 +156,8 @@ def _start(
     names: Names,
 ) -> Problem:
     _check_heads(q, k, v, names)
+    if (rows := math.prod(q.shape[:-1])) >= UNBOUNDED:
+        raise ValueError(f"a call takes fewer than {UNBOUNDED} queries times heads, got {rows}")
     own_out, out = out is None, _output(q, v, out, out_dtype, names[3])
     batch = q.shape[0] if q.dim() == 4 else 1
     if cu_seqlens_q is not None:
@@ -162,6 +166,8 @@ def _start(
         cu_seqlens_q = check.running_sum("cu_seqlens_q", cu_seqlens_q, q.device)
         batch = cu_seqlens_q.shape[0] - 1
     scale = q.shape[-1] ** -0.5 if scale is None else check.number("scale", scale)
+    if abs(scale) > MAX_SCALE:
+        raise ValueError(f"the scale must lie between -{MAX_SCALE} and {MAX_SCALE}, since logits are fp32; got {scale}")
     out = out if out.dim() == 4 else out[None]
     return Problem(_rows(q), out, _rows(k), _rows(v), batch, scale, own_out, cu_seqlens_q=cu_seqlens_q)
 
@@ -187,8 +193,7 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor, names: Names, kv_device: torch
 
 
 def _output(q: Tensor, v: Tensor, out: Tensor | None, dtype: torch.dtype | None, name: str) -> Tensor:
-    if dtype is not None and dtype not in check.FLOATS:
-        raise TypeError(f"the output dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype}")
+    check.output_dtype(dtype)
     shape = (*q.shape[:-1], v.shape[-1])
     if out is None:
         return q.new_empty(shape, dtype=dtype)
@@ -204,8 +209,5 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _within_limits(problem: Problem) -> Problem:
-    batch, tokens, heads, _ = problem.q.shape
-    if batch * tokens * heads >= UNBOUNDED:
-        raise ValueError(f"a call takes fewer than {UNBOUNDED} queries times heads, got {batch * tokens * heads}")
     check_length(problem, problem.capacity)
     return problem

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
+from .._device.specs import MAX_TREE_TOKENS
 from .._problem import UNBOUNDED, Problem
-
-MAX_TREE_TOKENS = 64
 
 
 def set_reach(problem: Problem, left: int | None, right: int | None) -> None:
@@ -17,9 +16,9 @@ def set_reach(problem: Problem, left: int | None, right: int | None) -> None:
     problem.right = UNBOUNDED if right is None else min(right, UNBOUNDED)
 
 
-def set_window(problem: Problem, causal: bool, window: Any) -> None:
+def set_window(problem: Problem, causal: Any, window: Any) -> None:
     reach = None if window is None else check.integer("window", window, minimum=1) - 1
-    set_reach(problem, reach, 0 if causal else reach)
+    set_reach(problem, reach, 0 if check.flag("causal", causal) else reach)
 
 
 def set_kv_scales(problem: Problem, k_scale: Any, v_scale: Any) -> None:

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+MAX_TREE_TOKENS = 64  # the bits of a word
+HIDDEN_BIAS = -1e30  # an additive mask hides its key at or below this, or at the least value of its dtype
+LATENT_DIMS = 576, 512  # see hopper/latent.py
+SEGMENT_KEYS = 1024  # see attention/segments.py
 TMA_SPAN = 2**30  # see hopper/transfers.py
 PLAN_FIELDS, PLAN_SEQUENCES = 5, 1024  # see attention/balance.py
 
@@ -49,6 +53,7 @@ class Part:
     keys: int  # in a block
     page_size: int  # 0 without a page table
     fp8: Fp8 | None
+    narrow: bool  # bf16 queries meet these keys as fp16, which is what a card turns fp8 into quickly
     v_in_k: bool  # the values are the first columns of the keys
     masked: bool
 
@@ -73,6 +78,7 @@ class Features:
     mask_bits: bool
     clear_padding: bool
     carry: bool
+    segment: int  # keys in a segment if the result is batch-invariant, else 0
     dependent_launch: bool  # the merge kernel may start before this one ends
 
 
@@ -96,6 +102,7 @@ class HopperSpec:
     window: bool
     softcap: bool
     carry: bool
+    segment: int  # keys in a segment if the result is batch-invariant, else 0
     clear_padding: bool
 
 

@@ -20,6 +20,7 @@ def attend(problem: Problem) -> None:
     with torch.autocast(problem.q.device.type, enabled=False):
         for sequence in sequences(problem):
             step = max(1, min(256, LOGITS_PER_BLOCK // (heads * max(1, min(sequence.keys, KEY_BLOCK)))))
+            step = 1 if problem.batch_invariant else step  # the same operations then run, whatever the call
             for first in range(0, sequence.queries, step):
                 _attend_rows(problem, sequence, Rows(problem, sequence, first, min(first + step, sequence.queries)))
 
@@ -32,6 +33,8 @@ def _attend_rows(problem: Problem, sequence: Sequence, rows: Rows) -> None:
 
     for low, high, cached in _blocks(problem, sequence, rows):
         k, v = _cached(problem, sequence, low, high) if cached else _fresh(problem, sequence, low, high)
+        if problem.batch_invariant:  # the rounding of a product may depend on its operands' strides and alignment
+            q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
         logits = (q @ k.permute(1, 2, 0)).view(heads, rows.count, -1)
         logits *= problem.scale * (_scale(problem.k_factor, problem.k_scale, heads) if cached else 1.0)
         logits, seen = rows.finish(logits, low, high, cached)

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._problem import HIDDEN_BIAS, Problem
+from .._device.specs import HIDDEN_BIAS, MAX_TREE_TOKENS
+from .._problem import Problem
 from .sequences import Sequence
 
 
@@ -24,9 +25,9 @@ class Rows:
             if shared >= 0:
                 self.last = self.last.maximum(torch.where(self.position >= shared, max(shared, block_end), shared) - 1)
         self.tree: Tensor | None = None  # [queries, queries], True for ancestors
-        if problem.tree_mask is not None and sequence.queries <= 64:
+        if problem.tree_mask is not None and sequence.queries <= MAX_TREE_TOKENS:
             words = problem.tree_mask[sequence.q_batch, sequence.q_start : sequence.q_start + sequence.queries]
-            bits = (words[:, None] >> torch.arange(64, device=words.device)) & 1
+            bits = (words[:, None] >> torch.arange(MAX_TREE_TOKENS, device=words.device)) & 1
             self.tree, self.depth = bits.bool(), bits.sum(1) - 1
             self.position = self.prefix + self.depth[first:end, None]
         self.low, self.high = int(self.position.min()) - problem.left, int(self.last.max()) + 1

@@ -1,26 +1,35 @@
 """Chooses an attention kernel for a `Problem`, and launches the portable one."""
 
+import dataclasses
 import math
+import operator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import _tuning
-from .._device.specs import Features, Fp8, Part
-from .._problem import UNBOUNDED, Problem
+from .._device.specs import SEGMENT_KEYS, Features, Fp8, Part, Tiles
+from .._problem import UNBOUNDED, Problem, is_prefix
 from .._tuning import Card, ceil_div
-from . import hopper, runtime, splits
+from . import hopper, latent, replay, runtime, splits
 from .runtime import stride, view
 
 SHORT_ROWS = 32  # queries times the heads in a group
 
+_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Problem)))
+
 
 def attend(problem: Problem) -> None:
+    replay.run(attend, _fields(problem), lambda: _route(problem))
+
+
+def _route(problem: Problem) -> None:
     card = runtime.card(problem.q.device)
     runtime.mark_written(problem.out)
     if problem.batch == 0:
         _clear(problem)
+    elif latent.serves(problem, card):
+        latent.attend(problem, card)
     elif not hopper.serves(problem, card):
         _attend_within_limits(problem, card)
     elif problem.cu_seqlens_q is None or not splits.can_plan(problem):
@@ -37,9 +46,21 @@ def _attend_within_limits(problem: Problem, card: Card, most_queries: int = UNBO
     from triton import OutOfResources
 
     try:
-        _attend_portable(problem, card, most_queries)
+        _attend_portable(problem, card, _choose_tiles(problem, card, most_queries, False), most_queries)
     except OutOfResources:
-        _attend_portable(problem, card._replace(shared_bytes=card.shared_bytes // 2), most_queries)
+        _attend_portable(problem, card, _choose_tiles(problem, card, most_queries, True), most_queries)
+
+
+def _choose_tiles(problem: Problem, card: Card, most_queries: int, frugal: bool) -> Tiles:
+    p = problem
+    (outer, tokens, heads, qk_dim), (_, _, kv_heads, v_dim) = p.q.shape, p.v.shape
+    group = heads // kv_heads
+    rows = _tuning.tile_rows(ceil_div(outer * tokens * group, p.batch) if most_queries == UNBOUNDED else group)
+    fp8, masked = p.k.element_size() == 1, p.mask is not None
+    kind = _tuning.Heads(qk_dim, v_dim, p.q.element_size(), fp8, masked, p.values_in_keys)
+    if p.batch_invariant:
+        return _tuning.invariant_tiles(card, 16 if frugal else rows, kind)
+    return _tuning.attention_tiles(card._replace(shared_bytes=card.shared_bytes // 2) if frugal else card, rows, kind)
 
 
 def _clear(problem: Problem) -> None:
@@ -49,34 +70,25 @@ def _clear(problem: Problem) -> None:
             problem.lse.detach().fill_(-math.inf)
 
 
-def _attend_portable(problem: Problem, card: Card, most_queries: int) -> None:
+def _attend_portable(problem: Problem, card: Card, tiles: Tiles, most_queries: int) -> None:
     from .._device.attention.kernel import attend as kernel
 
     p = problem
-    outer, tokens, heads, qk_dim = p.q.shape
-    pages, page_size, kv_heads, v_dim = p.v.shape
-    group, paged, masked = heads // kv_heads, p.page_table is not None, p.mask is not None
-    upcast = card.interpreted and p.q.dtype == torch.bfloat16
-    has_fresh = p.fresh_k is not None and p.fresh_v is not None
-    cached_shares, fresh_shares = _v_in_k(p.k, p.v), _v_in_k(p.fresh_k, p.fresh_v)
-
-    rows_per_sequence = ceil_div(outer * tokens * group, p.batch) if most_queries == UNBOUNDED else group
-    tiles = _tuning.attention_tiles(
-        card, _tuning.tile_rows(rows_per_sequence), qk_dim, v_dim, p.q.element_size(), masked,
-        cached_shares and (fresh_shares or not has_fresh),
-    )  # fmt: skip
+    tokens, (pages, page_size, kv_heads, v_dim) = p.q.shape[1], p.v.shape
+    masked, has_fresh, is_bf16 = p.mask is not None, p.fresh_k is not None, p.q.dtype == torch.bfloat16
     parts = splits.prepare(p, card, tiles, most_queries)
 
     fp8 = _fp8_as_bytes(p.k.dtype, card)
     k, v = (p.k, p.v) if fp8 is None else (p.k.view(torch.uint8), p.v.view(torch.uint8))
     reusable = tiles.qk_main == tiles.v_block == v_dim
-    cached = Part(tiles.keys, page_size if paged else 0, fp8, reusable and cached_shares, masked and p.mask_cached)
-    fresh = (
-        Part(_tuning.fresh_keys(tiles), 0, None, reusable and fresh_shares, masked)
-        if has_fresh and not p.skip_fresh
-        else None
-    )
-    features = _features(p, upcast, card)
+    cached = Part(
+        tiles.keys, 0 if p.page_table is None else page_size, fp8, is_bf16 and k.element_size() == 1,
+        reusable and is_prefix(p.v, p.k), masked and p.mask_cached,
+    )  # fmt: skip
+    fresh = None
+    if has_fresh and not p.skip_fresh:
+        fresh = Part(_tuning.fresh_keys(tiles), 0, None, False, reusable and is_prefix(p.fresh_v, p.fresh_k), masked)
+    features = _features(p, card.interpreted and is_bf16, card)
     runtime.launch(
         kernel, parts.slots * parts.per_slot * kv_heads * ceil_div(v_dim, tiles.v_block), p.q.device,
         view(p.q), view(p.out), view(k), view(v),
@@ -86,7 +98,8 @@ def _attend_portable(problem: Problem, card: Card, most_queries: int) -> None:
         pages, p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
         p.sinks, p.alibi_slopes, stride(p.alibi_slopes, 0), p.boundaries, p.tree_mask, *_mask_arguments(p),
         None if p.skip_cached else cached, fresh, has_fresh, tiles, features,
-        num_warps=tiles.warps, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+        num_warps=tiles.warps, enable_fp_fusion=not p.batch_invariant,
+        **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
     splits.finish(p, parts, features.dependent_launch)
 
@@ -110,6 +123,7 @@ def _features(problem: Problem, upcast: bool, card: Card) -> Features:
         mask_bits=problem.mask_bits,
         clear_padding=problem.clear_padding,
         carry=problem.carry is not None,
+        segment=SEGMENT_KEYS * problem.batch_invariant,
         dependent_launch=card.arch >= 90,
     )
 
@@ -124,12 +138,6 @@ def _mask_arguments(problem: Problem) -> tuple[Any, ...]:
         return data, problem.mask_starts, problem.mask_offsets, 0, 0, 0, 1, 0, size
     extent = (UNBOUNDED if size == 1 else size for size in mask.shape[2:])
     return data, None, None, *(stride(mask, dim) for dim in range(4)), *extent
-
-
-def _v_in_k(k: Tensor | None, v: Tensor | None) -> bool:
-    if k is None or v is None:
-        return False
-    return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[3] <= k.shape[3]
 
 
 def _fp8_as_bytes(dtype: torch.dtype, card: Card) -> Fp8 | None:

@@ -1,20 +1,18 @@
 """Decides whether the Hopper kernel serves a `Problem`, and launches it."""
 
 import functools
-import math
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._device.specs import TMA_SPAN, HopperSpec
+from .._device.specs import SEGMENT_KEYS, TMA_SPAN, HopperSpec
 from .._problem import UNBOUNDED, Problem
-from .._tuning import Card, ceil_div
+from .._tuning import HOPPER_DIMS, Card, ceil_div, hopper_keys
 from . import runtime
 from .runtime import stride, view
 
-HEAD_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)
 MIN_QUERIES = 64
 ROWS = 64  # of a consumer
 SECTION_BYTES = 2**24  # keys and values that are in use at once: L2 holds them even if each of its halves has a copy
@@ -28,24 +26,35 @@ def serves(problem: Problem, card: Card) -> bool:
     least = MIN_QUERIES * p.batch if p.cu_seqlens_q is None else min(MIN_QUERIES * p.batch, 512 + 16 * p.batch)
     if card.arch != 90 or outer * tokens < least or p.num_splits > 1:
         return False
-    options = p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.alibi_slopes
-    plain = all(option is None for option in options) and not (p.xai_length or p.skip_cached or p.skip_fresh)
     # A few tiles on many keys are better split up, which only the portable kernel does.
     keys = min(p.capacity, p.left + p.right)
     fills_card = p.num_splits == 1 or keys <= 2048 or 2 * outer * ceil_div(tokens, 128) * heads >= card.cores
     return (
-        plain
+        is_plain(p)
+        and not (p.batch_invariant and (p.softcap or _has_window(p)))
         and fills_card
-        and (dim, p.v.shape[3]) in HEAD_DIMS
-        and p.q.dtype == p.k.dtype != torch.float32
+        and (dim, p.v.shape[3]) in HOPPER_DIMS
         and p.out.dtype in (p.q.dtype, torch.float32)
         and (p.capacity > 0 or p.fresh_k is not None)
         and p.scale > 1e-30
-        and p.k_factor == p.v_factor == 1
         and all(_suits_tma(tensor) for tensor in (p.q, p.out))
         and _can_read_keys(p)
-        and _is_available()
+        and is_available()
     )
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether the call is in 16 bits, and has none of the options that only the portable kernel takes."""
+    p = problem
+    options = p.k_scale, p.v_scale, p.boundaries, p.tree_mask, p.mask, p.alibi_slopes
+    is_unscaled = p.q.dtype == p.k.dtype != torch.float32 and p.k_factor == p.v_factor == 1
+    return is_unscaled and all(x is None for x in options) and not (p.xai_length or p.skip_cached or p.skip_fresh)
+
+
+def can_gather(*tensors: Tensor | None) -> bool:
+    """Triton copies 16 bytes at a time only where it knows the strides to be multiples of 16 elements."""
+    views = [view(x) for x in tensors if x is not None]
+    return all((x.base.data_ptr() | x.outer | x.token | x.head) % 16 == 0 for x in views)
 
 
 def attend(problem: Problem, card: Card, least_queries: int = 0) -> None:
@@ -69,13 +78,13 @@ def attend(problem: Problem, card: Card, least_queries: int = 0) -> None:
     out = _describe(p.out, ROWS, spec.v_dim) if spec.staged else (view(p.out), 0)
     tensors, outer_tokens = zip(_describe(p.q, ROWS, spec.panel), k, v, out, strict=True)
     fresh_k, fresh_v, carry = (x if x is None else view(x) for x in (p.fresh_k, p.fresh_v, p.carry))
-    scales = (p.softcap or p.scale) * math.log2(math.e), p.scale / (p.softcap or 1)
+    scales = p.softcap or p.scale, p.scale / (p.softcap or 1)
     runtime.launch(
         kernel, programs, p.q.device, *tensors, *outer_tokens, fresh_k, fresh_v,
         p.page_table, stride(p.page_table, 0), len(p.k), p.lse, carry, p.carry_lse, p.sinks, *scales,
         lanes, section_lanes, slots, p.batch, tokens, p.capacity, p.left, p.right, least_queries,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, spec,
-        num_warps=4, maxnreg=168 if spec.consumers == 2 else 128,
+        num_warps=4, maxnreg=168 if spec.consumers == 2 else 128, enable_fp_fusion=not p.batch_invariant,
     )  # fmt: skip
 
 
@@ -88,10 +97,10 @@ def _choose(problem: Problem) -> HopperSpec:
         qk_dim=qk_dim,
         v_dim=v_dim,
         panel=qk_dim & -qk_dim,
-        keys=_block_keys(p),
+        keys=hopper_keys(v_dim),
         stages=2,
         # Narrow heads wait on their exponentials, which a third warpgroup hides.
-        consumers=3 if qk_dim == 64 and not gather and p.carry is None else 2,
+        consumers=3 if qk_dim == 64 and not gather and p.carry is None and not p.batch_invariant else 2,
         registers=GATHER_REGISTERS[qk_dim] if gather else 240,
         staged=p.out.dtype == p.q.dtype and qk_dim <= 128,  # wider heads leave no shared memory for it
         page_size=0 if p.page_table is None else max(p.k.shape[1], 1),
@@ -100,12 +109,9 @@ def _choose(problem: Problem) -> HopperSpec:
         window=_has_window(p),
         softcap=p.softcap > 0,
         carry=p.carry is not None,
+        segment=SEGMENT_KEYS * p.batch_invariant,
         clear_padding=p.clear_padding,
     )
-
-
-def _block_keys(problem: Problem) -> int:
-    return 64 if problem.v.shape[3] == 256 else 128
 
 
 def _has_window(problem: Problem) -> bool:
@@ -118,22 +124,20 @@ def _is_gathered(problem: Problem) -> bool:
     if p.page_table is None:
         return False
     is_shifted = _has_window(p) or any(x is not None for x in (p.fresh_k, p.cu_seqlens_k, p.kv_starts))
-    return is_shifted or p.k.shape[1] % _block_keys(p) != 0 or not (_suits_tma(p.k) and _suits_tma(p.v))
+    return is_shifted or p.k.shape[1] % hopper_keys(p.v.shape[3]) != 0 or not (_suits_tma(p.k) and _suits_tma(p.v))
 
 
 def _can_read_keys(problem: Problem) -> bool:
     p = problem
     if not _is_gathered(p):
         return p.fresh_k is None and _suits_tma(p.k) and _suits_tma(p.v)
-    # Triton copies 16 bytes at a time only where it knows the strides to be multiples of 16 elements.
-    views = [view(x) for x in (p.k, p.v, p.fresh_k, p.fresh_v) if x is not None]
-    return all((x.base.data_ptr() | x.outer | x.token | x.head) % 16 == 0 for x in views) and 0 < len(p.k) < 2**31
+    return can_gather(p.k, p.v, p.fresh_k, p.fresh_v) and 0 < len(p.k) < 2**31
 
 
 @functools.cache
-def _is_available() -> bool:
+def is_available() -> bool:
     try:
-        from .._device.hopper import kernel  # noqa: F401
+        from .._device.hopper import kernel, latent  # noqa: F401
     except (ImportError, AttributeError) as error:
         warnings.warn(f"infer-ops uses its slower portable kernel in place of the Hopper one: {error}", stacklevel=2)
         return False

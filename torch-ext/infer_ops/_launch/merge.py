@@ -1,5 +1,7 @@
 """Launches the merge kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,7 @@ def merge_stack(
         view(out), lse, view(outs), lses, *lses.stride(), states, tokens * heads, out.shape[-3],
         cu_seqlens, 0 if cu_seqlens is None else len(cu_seqlens) - 1,
         heads, dim, rows, state_block, columns, base2, dependent,
-        num_warps=rows, **({"launch_pdl": True} if dependent else {}),
+        **_options(rows, lses, dependent),
     )  # fmt: skip
 
 
@@ -58,5 +60,11 @@ def merge_planned(problem: Problem, outs: Tensor, lses: Tensor, plan: Tensor, us
         kernel, slots * kv_heads * row_blocks * ceil_div(dim, columns), outs.device,
         view(problem.out), problem.lse, outs, lses, plan, tokens if problem.cu_seqlens_q is None else 0, row_blocks,
         heads, heads // kv_heads, dim, tile, rows, 8, columns, dependent,
-        num_warps=rows, **({"launch_pdl": True} if dependent else {}),
+        **_options(rows, lses, dependent),
     )  # fmt: skip
+
+
+def _options(warps: int, lses: Tensor, dependent: bool) -> dict[str, Any]:
+    """Packed LSEs are those of segments."""
+    options = {"num_warps": warps, "enable_fp_fusion": lses.dtype != torch.int64}
+    return options | {"launch_pdl": True} if dependent else options

@@ -1,7 +1,11 @@
 """The only code that asks a card about itself or starts a kernel on it."""
 
+import contextlib
 import functools
-from typing import Any
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +21,40 @@ FP8_FORMATS = {
     torch.float8_e4m3fnuz: Fp8(mantissa_bits=3, bias=8, largest=240.0, unsigned_zero=True),
 }
 
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    compiled: Any  # None on a dry tape
+
+
+@dataclass
+class Tape:
+    """What a thread did to the card while it was recorded."""
+
+    dry: bool  # nothing was compiled or started
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[Tensor] = field(default_factory=list)
+    written: list[Tensor] = field(default_factory=list)
+
+
+class _Recorder(threading.local):
+    tape: Tape | None = None
+
+
+recorder = _Recorder()
 _variants: dict[Any, Any] = {}
+
+
+@contextlib.contextmanager
+def record(dry: bool = False) -> Iterator[Tape]:
+    earlier, recorder.tape = recorder.tape, (tape := Tape(dry))
+    try:
+        yield tape
+    finally:
+        recorder.tape = earlier
 
 
 @functools.cache
@@ -45,19 +82,39 @@ def launch(
     if index is not None and index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, programs, device, *arguments, variant=variant, **options)
-    key = None if variant is None or index is None else (kernel.fn, index, variant)
+    tape = recorder.tape
+    key = None if variant is None or index is None or tape is not None else (kernel.fn, index, variant)
     if (known := _variants.get(key)) is not None:
         stream = torch._C._cuda_getCurrentRawStream(index)
         known.run(programs, 1, 1, stream, known.function, known.packed_metadata, None, None, None, *arguments)
         return
-    compiled = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+    options.setdefault("enable_fp_fusion", True)
+    compiled = None if tape is not None and tape.dry else kernel[(programs,)](*arguments, **options)
+    if tape is not None:
+        tape.launches.append(Launch(kernel, programs, arguments, options, compiled))
     if key is not None:
         _variants[key] = compiled
+
+
+def current_stream(tensor: Tensor) -> int | None:
+    """Its handle, if the tensor is on the current GPU."""
+    index = tensor.get_device()
+    return torch._C._cuda_getCurrentRawStream(index) if tensor.is_cuda and index == torch._C._cuda_getDevice() else None
+
+
+def scratch(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Memory that only the launches of one call use."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if recorder.tape is not None:
+        recorder.tape.scratch.append(tensor)
+    return tensor
 
 
 def mark_written(*tensors: Tensor) -> None:
     """Tells autograd of a write that it cannot see, so that it refuses to use the tensor's old value."""
     torch.autograd.graph.increment_version(tensors)
+    if recorder.tape is not None:
+        recorder.tape.written += tensors
 
 
 def view(tensor: Tensor) -> View:

@@ -1,19 +1,20 @@
 """Decides how the portable kernel's keys are split: alike for all sequences, or by a plan made on the device."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _tuning
-from .._device.specs import PLAN_FIELDS, PLAN_SEQUENCES, Tiles
+from .._device.specs import PLAN_FIELDS, PLAN_SEQUENCES, SEGMENT_KEYS, Tiles
 from .._problem import UNBOUNDED, Problem
 from .._tuning import Card, ceil_div
 from . import merge, runtime
 
 MAX_UNPLANNED_KEYS = 1024  # in a split. Up to here, waiting for the longest costs about as much as planning
 MAX_PLANNED_ROWS = 32  # sequences with more fill the card with their tiles
+FULL_WAVES = 8  # with so many tiles for each place on the card, the last ones add little time
+MAX_SEGMENT_SHARES = 768  # an idle split costs time too
 
 
 class Splits(NamedTuple):
@@ -21,7 +22,7 @@ class Splits(NamedTuple):
     per_slot: int
     plan: Tensor | None
     out: Tensor  # fp32 partial results
-    lse: Tensor
+    lse: Tensor  # with segments, int64
 
 
 def can_plan(problem: Problem) -> bool:
@@ -39,17 +40,30 @@ def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBO
     slots = busy if p.cu_seqlens_q is None else tokens * group // tiles.rows + p.batch + 2
     reach = min(p.left + p.right + tiles.rows, UNBOUNDED)
     keys = min(p.capacity if p.cu_seqlens_k is None else p.capacity // p.batch, reach)
-    room = p.scratch_bytes // (4 * outer * tokens * heads * (v_dim + 1))
-    count = p.num_splits or _tuning.key_splits(card, tiles, busy * per_tile, keys, room)
+    room = p.scratch_bytes // (4 * outer * tokens * heads * (v_dim + 2))
+    is_needed, resident = most_queries < UNBOUNDED, _tuning.resident_programs(card, tiles)
+    own_slots = min(slots, p.batch * ceil_div(most_queries * group, tiles.rows))
+    most_shares = p.scratch_bytes // (4 * kv_heads * tiles.rows * v_dim) - own_slots
+    if p.batch_invariant:
+        # A split is one segment, so there are as many as may have keys, unless the tiles alone fill the card.
+        wanted = ceil_div(keys, SEGMENT_KEYS) if busy * per_tile < FULL_WAVES * resident else 1
+        shares = max(min(own_slots * wanted, most_shares, MAX_SEGMENT_SHARES), 1)
+        count = p.num_splits or max(min(wanted, room), 1)
+        is_uneven = wanted > 1 and (count < wanted or busy * wanted > MAX_SEGMENT_SHARES)
+    else:
+        shares = max(resident // per_tile, 1)
+        count = p.num_splits or _tuning.key_splits(card, tiles, busy * per_tile, keys, room)
+        is_uneven = keys > MAX_UNPLANNED_KEYS * count
 
-    is_needed = most_queries < UNBOUNDED
-    if is_needed or (keys > MAX_UNPLANNED_KEYS * count and tiles.rows <= MAX_PLANNED_ROWS and can_plan(p)):
-        shares = max(_tuning.resident_programs(card, tiles) // per_tile, 1)
-        shape = min(slots, p.batch * ceil_div(most_queries * group, tiles.rows)) + shares, kv_heads, tiles.rows, v_dim
-        if is_needed or 4 * math.prod(shape) <= p.scratch_bytes:
-            return _plan(p, shape, reach, most_queries, shares)
-    out = p.q.new_empty((outer * tokens, heads, count, v_dim) if count > 1 else 0, dtype=torch.float32)
-    return Splits(slots, count, None, out, out.new_empty(out.shape[:3]) if count > 1 else out)
+    is_short = tiles.rows <= MAX_PLANNED_ROWS or (group >= tiles.rows and busy < resident * FULL_WAVES)
+    if is_needed or (is_uneven and is_short and shares <= most_shares and can_plan(p)):
+        return _plan(p, (own_slots + shares, kv_heads, tiles.rows, v_dim), reach, most_queries, shares)
+    return Splits(slots, count, None, *_partials(p, (outer * tokens * (count > 1), heads, count, v_dim)))
+
+
+def _partials(problem: Problem, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    level = torch.int64 if problem.batch_invariant else torch.float32
+    return runtime.scratch(problem.q, shape, torch.float32), runtime.scratch(problem.q, shape[:3], level)
 
 
 def _plan(problem: Problem, shape: tuple[int, ...], reach: int, most_queries: int, shares: int) -> Splits:
@@ -57,13 +71,14 @@ def _plan(problem: Problem, shape: tuple[int, ...], reach: int, most_queries: in
     from .._device.attention.balance import make_plan
 
     p, (slots, kv_heads, rows, _), (_, tokens, heads, _) = problem, shape, problem.q.shape
-    plan, out = p.q.new_empty(slots, PLAN_FIELDS, dtype=torch.int32), p.q.new_empty(shape, dtype=torch.float32)
+    plan = runtime.scratch(p.q, (slots, PLAN_FIELDS), torch.int32)
+    least_keys = SEGMENT_KEYS if p.batch_invariant else _tuning.MIN_SPLIT_KEYS
     runtime.launch(
         make_plan, slots, p.q.device, plan, slots, p.batch, tokens, p.capacity,
-        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, reach, most_queries, shares, _tuning.MIN_SPLIT_KEYS,
+        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, reach, most_queries, shares, least_keys,
         heads // kv_heads, rows, p.fresh_k is not None, p.clear_padding and most_queries == UNBOUNDED, num_warps=8,
     )  # fmt: skip
-    return Splits(slots, 1, plan, out, out.new_empty(shape[:3]))
+    return Splits(slots, 1, plan, *_partials(p, shape))
 
 
 def finish(problem: Problem, splits: Splits, dependent: bool) -> None:

@@ -11,6 +11,7 @@ TILE = 128  # tokens; chunks are multiples of it where they can be
 MAX_CHUNK_BYTES = 2**27
 FIRST_CHUNK_BYTES = 2**23  # nothing hides the first copy, so chunks start small and grow
 GROWTH = 4
+LINK_BOUND_QUERIES = 512  # with fewer, only the copies count, and small ones would leave the link waiting for Python
 SLACK_BYTES = 2**13  # alignment, and the allocator's rounding of small tensors
 
 

@@ -18,7 +18,7 @@ ALIGNMENT = 256
 
 Pair = tuple[Tensor, Tensor]
 Chunk = Sequence[Pair]
-"""Keys and values `[B, tokens, H, D]` on the host, in pieces that follow one another."""
+"""Keys and values `[B, tokens, H, D]` on the host, in pieces that follow one another and are stored alike."""
 
 
 class Staged(NamedTuple):
@@ -89,8 +89,14 @@ class Stager:
         v = _carve(self.buffers[slot, ceil_div(k.nbytes, ALIGNMENT) * ALIGNMENT :], chunk[0][1], tokens, by_token)
         with self._filling(slot):
             for target, sources in zip((k, v), zip(*chunk, strict=True), strict=True):
-                for place, source in zip(target.split([x.shape[1] for x in sources], 1), sources, strict=True):
-                    self._copy(*((place.transpose(0, 1), source.transpose(0, 1)) if by_token else (place, source)))
+                if by_token:
+                    target, sources = target.transpose(0, 1), tuple(x.transpose(0, 1) for x in sources)
+                places = target.split_with_sizes([x.shape[1 - by_token] for x in sources], 1 - by_token)
+                if self.stream is not None and _is_direct(places[0], sources[0]):
+                    torch._foreach_copy_(places, sources, non_blocking=True)
+                else:
+                    for place, source in zip(places, sources, strict=True):
+                        self._copy(place, source)
         return Staged(_identify(chunk), slot, k, v)
 
     @contextlib.contextmanager
@@ -104,12 +110,11 @@ class Stager:
         self.filled[slot].record(self.stream)
 
     def _copy(self, target: Tensor, source: Tensor) -> None:
-        """The link runs at full rate, and without holding up the host, only from pinned and dense memory."""
         if self.stream is None:
             target.copy_(source)
             return
         pinned = source.is_pinned()
-        if target.is_contiguous() and pinned and source.is_contiguous():
+        if _is_direct(target, source):
             target.copy_(source, non_blocking=True)
         elif not target.is_contiguous() or source[0].nbytes > BOUNCE_BYTES or (pinned and _has_long_rows(source)):
             for row in range(len(source)):
@@ -129,6 +134,11 @@ class Stager:
         sent.synchronize()
         target.copy_(memory[: source.nbytes].view(source.dtype).view(source.shape).copy_(source), non_blocking=True)
         sent.record(self.stream)
+
+
+def _is_direct(target: Tensor, source: Tensor) -> bool:
+    """The link runs at full rate, and without holding up the host, only from pinned and dense memory."""
+    return target.is_contiguous() and source.is_contiguous() and source.is_pinned()
 
 
 def _identify(chunk: Chunk) -> list[tuple[int, Any]]:

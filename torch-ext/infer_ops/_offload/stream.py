@@ -44,8 +44,7 @@ class Step(NamedTuple):
 def attend(whole: Problem, segments: Sequence[Segment], plan: Plan, stager: Stager | None, warm: bool = False) -> None:
     """Fills `whole.out` and `whole.lse`. Its own `k` and `v` have no tokens: the keys are those of `segments`.
 
-    `stager` may be None if none of them is on the host. `warm` says that the first chunks are already on their way, and
-    so need not start small.
+    `stager` may be None if none of them is on the host. `warm` says that the first chunks need not start small.
     """
     batch, tokens = whole.q.shape[:2]
     keys = sum(segment.tokens for segment in segments)

@@ -59,12 +59,13 @@ class CompressedCache(StoringCache):
             raise TypeError(f"press must be a ScorerPress, got {type(press).__name__}")
         if isinstance(press, ExpectedAttentionPress):
             raise NotImplementedError(f"ExpectedAttentionPress needs hidden states, which {NAME} does not see")
-        policy, shared = Policy(press or KeyDiffPress(), budget, chunk, bool(adaptive), first, last), Schedule()
+        policy = Policy(press or KeyDiffPress(), budget, chunk, check.flag("adaptive", adaptive), first, last)
+        shared = Schedule()
         super().__init__(config, lambda: CompressedLayer(policy, shared))
 
     def kept_positions(self, layer_idx: int) -> Tensor:
         """int32 `[B, Hkv, n]`: which of its row's real tokens each head of a layer holds, ascending, then -1."""
-        layer = self.layers[layer_idx]
+        layer = self.layers[check.integer("layer_idx", layer_idx, -len(self.layers), len(self.layers) - 1)]
         if not isinstance(layer, CompressedLayer) or layer.pages is None:
             raise ValueError(f"layer {layer_idx} has a sliding window, or has had no tokens yet")
         return layer.pages.kept_positions()

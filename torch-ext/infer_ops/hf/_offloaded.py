@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import weakref
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor
 from .. import _checks as check
 from .. import _core, _dispatch
 from .._offload import plan, stream
+from .._offload.link import Link
 from .._offload.pages import HostPages
-from .._offload.staging import Stager, copy_stream
+from .._offload.staging import Stager
 from .._offload.stream import Segment
 from .._problem import UNBOUNDED
 from . import _stored
@@ -55,35 +55,6 @@ class OffloadedCache(StoringCache):
     def host_bytes(self) -> int:
         """Of the pages in host memory."""
         return sum(len(layer.host.pages) * layer.host.page_bytes for layer in self.offloaded if layer.is_initialized)
-
-
-class Link:
-    """The staging buffers that the layers share, made when a device first needs them."""
-
-    def __init__(self, workspace: int) -> None:
-        self.workspace = workspace
-        self.stagers: dict[torch.device, Stager] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the cache starts without buffers. The pages are copied after this, so writes must have ended."""
-        self.settle()
-        return Link, (self.workspace,)
-
-    def stager(self, device: torch.device, chunk_bytes: int) -> Stager:
-        if device not in self.stagers or self.stagers[device].chunk_bytes < chunk_bytes:
-            self.stagers.pop(device, None)
-            self.stagers[device] = stager = Stager(device, chunk_bytes)
-            if stager.stream is not None:
-                # A prefetch may outlive the cache, and must end before the buffers' memory is reused.
-                weakref.finalize(stager, stager.stream.synchronize).atexit = False
-        return self.stagers[device]
-
-    def settle(self) -> None:
-        """Ends all copies, and drops what was prefetched."""
-        for device, stager in self.stagers.items():
-            stager.forget()
-            if device.type == "cuda":
-                copy_stream(device).synchronize()
 
 
 class OffloadedLayer(StoringLayer):

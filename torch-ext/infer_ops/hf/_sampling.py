@@ -37,6 +37,7 @@ class SamplingProcessor:
     draw: bool = True
 
     def __post_init__(self) -> None:
+        self.draw = check.flag("draw", self.draw)
         if self.prompt_length is not None:
             check.integer("prompt_length", self.prompt_length, minimum=0)
         elif any(isinstance(x, Tensor) or x for x in (self.frequency_penalty, self.presence_penalty)):
@@ -45,6 +46,7 @@ class SamplingProcessor:
             raise ValueError("seed needs draw=True: otherwise transformers draws, with torch's generator")
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        check.tensor("input_ids", input_ids, check.INDICES, dims=(2,))
         start = self.prompt_length or 0
         if start > input_ids.shape[1]:
             raise ValueError(f"prompt_length is {start}, but input_ids has only {input_ids.shape[1]} tokens")

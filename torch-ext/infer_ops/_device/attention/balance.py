@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..specs import PLAN_FIELDS, PLAN_SEQUENCES
-from .sequences import find_keys, read_length
+from .sequences import find_keys, find_queries, read_length
 
 FIELDS = tl.constexpr(PLAN_FIELDS)
 SEQUENCES = tl.constexpr(PLAN_SEQUENCES)
@@ -76,3 +76,23 @@ def read_plan(plan: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, ...]:
     q_count, sequence, q_start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     index, splits = tl.where(q_count > 0, tl.load(entry + 3), 0), tl.where(q_count > 0, tl.load(entry + 4), 1)
     return sequence, q_start, q_count, index // splits, index % splits, splits
+
+
+@triton.jit
+def find_tile(
+    slot: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    plan: tl.tensor | None,
+    cu_seqlens: tl.tensor | None,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """What `read_plan` gives, with or without a plan."""
+    if plan is None:
+        sequence, q_start, q_count, tile = find_queries(slot, cu_seqlens, batch, tokens, GROUP, ROWS)
+    else:
+        sequence, q_start, q_count, tile, split, splits = read_plan(plan, slot)
+    return sequence, q_start, q_count, tile, split, splits

@@ -5,11 +5,11 @@ import triton.language as tl
 
 from ..bits import depth
 from ..specs import View
-from . import balance, keys, sequences, softmax
+from . import balance, keys, segments, sequences, softmax
 from .keys import Source
-from .logits import Rows, Rules
+from .logits import MAX_TREE_TOKENS, Rows, Rules
 from .softmax import LOG2_E, State
-from .sweep import Queries, sweep
+from .sweep import Queries, narrowed, sweep
 
 # What changes from call to call stays outside the records: Triton would compile a variant for its value there.
 _INTEGERS = (
@@ -43,6 +43,11 @@ def _scaled(factor: tl.tensor, scale: tl.tensor | None, head: tl.tensor, RUN: tl
     return result
 
 
+@triton.jit
+def _sink(sinks: tl.tensor, head: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    return tl.where(counts, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+
+
 @triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
 def attend(
     q: View,
@@ -55,7 +60,7 @@ def attend(
     carry_lse: tl.tensor | None,
     lse: tl.tensor | None,
     split_out: tl.tensor,  # fp32 [B * T * H, splits, Dv]; with split_lse, it replaces out and lse if splits > 1
-    split_lse: tl.tensor,
+    split_lse: tl.tensor,  # int64 with segments
     splits: tl.tensor,
     plan: tl.tensor | None,  # gives each slot its own splits, whose results are then [slot, KV head, row, Dv]
     batch: tl.tensor,
@@ -110,10 +115,9 @@ def attend(
     kv_head, v_block = program % KV_HEADS, program // KV_HEADS % V_BLOCKS
     split = program // (KV_HEADS * V_BLOCKS) % splits
     slot = (tl.num_programs(0) - 1 - program) // (KV_HEADS * V_BLOCKS * splits)
-    if plan is None:
-        sequence, q_start, q_count, tile = sequences.find_queries(slot, cu_seqlens_q, batch, tokens, GROUP, ROWS)
-    else:
-        sequence, q_start, q_count, tile, split, splits = balance.read_plan(plan, slot)
+    sequence, q_start, q_count, tile, split, splits = balance.find_tile(
+        slot, split, splits, plan, cu_seqlens_q, batch, tokens, GROUP, ROWS
+    )
     is_real = (sequence >= 0) & (sequence < batch)
     if (tile * ROWS >= q_count * GROUP) | ~(is_real | FEATURES.clear_padding):
         return
@@ -138,7 +142,7 @@ def attend(
     shared_low, shared_high = bottom - left, _last_visible(top, right, boundaries, sequence) + 1
     position, ancestors, tree, tree_start = prefix + token, token, tree_mask, prefix + q_count
     if FEATURES.tree:
-        has_tree = q_count <= 64
+        has_tree = q_count <= MAX_TREE_TOKENS
         tree = tree_mask + q_outer * tokens + q_start
         ancestors = tl.load(tree + token, valid & has_tree, 1)
         position = tl.where(has_tree, prefix + depth(ancestors), position)
@@ -146,9 +150,8 @@ def attend(
         low, shared_high = tl.where(has_tree, prefix - left, low), tl.minimum(shared_high, tree_start)
     low = tl.maximum(low, cached if CACHED is None else 0)
     high = tl.where(is_real, tl.minimum(high, cached if FRESH is None else cached + q_count), 0)
-    share = tl.cdiv(tl.cdiv(tl.maximum(high - low, 0), splits), 16) * 16
-    low += split * share
-    high = tl.minimum(high, low + share)
+    if not FEATURES.segment:
+        low, high = sequences.split_keys(low, high, split, splits)
 
     temperature, slope, row_start, row_width = token, token, token, token
     if FEATURES.xai:
@@ -175,20 +178,38 @@ def attend(
         table = None if page_table is None else page_table + sequence.to(tl.int64) * table_stride
         gain = _scaled(scale * k_factor * LOG2_E, k_scale, head, FEATURES.k_scale_run)
         queries = Queries(q_main, q_rest, gain, v_first)
-        acc, peak, total = sweep(
-            state, queries, k, v, Source(sequence, kv_start, kv_head, table, pages), rows, rules,
-            low, tl.minimum(high, cached), shared_low, shared_high, CACHED, TILES, FEATURES,
-        )  # fmt: skip
-        state = State(acc * _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None], peak, total)
+        if CACHED.narrow:
+            queries = narrowed(queries)
+        source = Source(sequence, kv_start, kv_head, table, pages)
+        if FEATURES.segment:
+            # Each split has one segment. The last split, where the fold starts, has the sink and all the others.
+            first, is_last = low // FEATURES.segment + split, split == splits - 1
+            end = tl.where(is_last, tl.cdiv(high, FEATURES.segment), first + 1)
+            if sinks is not None:
+                peak, total = segments.from_sink(_sink(sinks, head, is_real & is_last))
+                state = State(state.acc, peak, total)
+            for step in range(end - first):
+                start = (end - 1 - step) * FEATURES.segment
+                acc, peak, total = sweep(
+                    softmax.start(ROWS, TILES.v_block), queries, k, v, source, rows, rules, tl.maximum(low, start),
+                    tl.minimum(high, start + FEATURES.segment), shared_low, shared_high, CACHED, TILES, FEATURES,
+                )  # fmt: skip
+                acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
+                state = segments.fold(state, State(acc, peak, total))
+        else:
+            acc, peak, total = sweep(
+                state, queries, k, v, source, rows, rules,
+                low, tl.minimum(high, cached), shared_low, shared_high, CACHED, TILES, FEATURES,
+            )  # fmt: skip
+            state = State(acc * _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None], peak, total)
     if FRESH is not None:
         queries = Queries(q_main, q_rest, _scaled(scale * LOG2_E, None, head, 1), v_first)
         state = sweep(
             state, queries, fresh_k, fresh_v, Source(q_outer, q_start - cached, kv_head, None, pages), rows, rules,
             tl.maximum(low, cached), high, shared_low, shared_high, FRESH, TILES, FEATURES,
         )  # fmt: skip
-    if sinks is not None:
-        sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
-        state = softmax.add_result(state, tl.where(is_real & (split == 0), sink, float("-inf")), 0.0)
+    if sinks is not None and not FEATURES.segment:
+        state = softmax.add_result(state, _sink(sinks, head, is_real & (split == 0)), 0.0)
     column = v_first + tl.arange(0, TILES.v_block)[None, :]
     inside = valid[:, None] & (column < FEATURES.v_dim)
     flat_row = (q_outer * tokens + q_start + token).to(tl.int64) * FEATURES.heads + head
@@ -204,8 +225,10 @@ def attend(
         place = flat_row * splits + split
         if plan is not None:
             place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
-        tl.store(split_out + place[:, None] * FEATURES.v_dim + column, result, inside)
-        tl.store(split_lse + place, row_lse, valid & (v_block == 0))
+        part_lse = segments.pack(state.peak, state.total) if FEATURES.segment else row_lse
+        part = state.acc if FEATURES.segment else result
+        tl.store(split_out + place[:, None] * FEATURES.v_dim + column, part, inside)
+        tl.store(split_lse + place, part_lse, valid & (v_block == 0))
     else:
         tl.store(keys.row_starts(out, q_outer, q_start + token, head)[:, None] + column, result, inside)
         if lse is not None:

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .. import specs
 from ..bits import depth
 from .softmax import LOG2_E
 
-HIDDEN_BIAS = tl.constexpr(-1e30)
+HIDDEN_BIAS = tl.constexpr(specs.HIDDEN_BIAS)
+MAX_TREE_TOKENS = tl.constexpr(specs.MAX_TREE_TOKENS)
 
 
 class Rows(NamedTuple):

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from ..specs import View
+from . import segments, softmax
 from .balance import read_plan
 from .keys import row_starts
-from .softmax import FLOOR, LN_2, LOG2_E
+from .softmax import FLOOR, LN_2, LOG2_E, State
 
 
 @triton.jit
@@ -40,6 +41,7 @@ def _fold(
     DEPENDENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     outs, lses = first_state
+    SEGMENTS: tl.constexpr = lses.dtype.element_ty == tl.int64
     acc = tl.zeros([valid.shape[0], column.shape[0]], tl.float32)
     peak, total = tl.full(valid.shape, FLOOR, tl.float32), tl.zeros(valid.shape, tl.float32)
     # While the states are being written, an empty first turn brings this loop's code into the cache.
@@ -47,16 +49,25 @@ def _fold(
         if DEPENDENT:
             if first == 0:
                 tl.extra.cuda.gdc_wait()
-        state = (first + tl.arange(0, STATES)).to(tl.int64)[None, :]
-        present = valid[:, None] & (state >= 0) & (state < states)
-        starts = outs[:, None] + state * out_step
-        block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
-        levels = tl.load(lses[:, None] + state * lse_step, present, float("-inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(levels, 1))
-        weights, decay = _weight(levels, new_peak[:, None], BASE2), _weight(peak, new_peak, BASE2)
-        acc = _weighted(acc, decay[:, None]) + tl.sum(_weighted(block, weights[:, :, None]), 1)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
-    normaliser, level = _finish(peak, total, BASE2)
+        if SEGMENTS:
+            for offset in tl.static_range(STATES):
+                state = tl.cast(states - 1 - first - offset, tl.int64)
+                present = valid & (state >= 0) & (state < states)
+                sums = tl.load(outs[:, None] + state * out_step + column, present[:, None] & (column < DIM), 0.0)
+                own_peak, own_total = segments.unpack(tl.load(lses + state * lse_step, present, 0))
+                own = State(sums, tl.where(present, own_peak, FLOOR), own_total)
+                acc, peak, total = segments.fold(State(acc, peak, total), own)
+        else:
+            state = (first + tl.arange(0, STATES)).to(tl.int64)[None, :]
+            present = valid[:, None] & (state >= 0) & (state < states)
+            starts = outs[:, None] + state * out_step
+            block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
+            levels = tl.load(lses[:, None] + state * lse_step, present, float("-inf")).to(tl.float32)
+            new_peak = tl.maximum(peak, tl.max(levels, 1))
+            weights, decay = _weight(levels, new_peak[:, None], BASE2), _weight(peak, new_peak, BASE2)
+            acc = _weighted(acc, decay[:, None]) + tl.sum(_weighted(block, weights[:, :, None]), 1)
+            peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    normaliser, level = softmax.finish(peak, total) if SEGMENTS else _finish(peak, total, BASE2)
     return acc * normaliser[:, None], level
 
 

@@ -61,3 +61,10 @@ def find_keys(
     if lengths is not None:
         count = tl.minimum(count, read_length(lengths + sequence, capacity))
     return start, count
+
+
+@triton.jit
+def split_keys(low: tl.tensor, high: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """One split's even share of the keys `low .. high - 1`."""
+    share = (tl.maximum(high - low, 0) + 16 * splits - 1) // (16 * splits) * 16
+    return low + split * share, tl.minimum(high, low + (split + 1) * share)

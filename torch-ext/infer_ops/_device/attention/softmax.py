@@ -9,6 +9,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 # A finite start for the running maximum: hidden keys then weigh exp2(-inf), not exp2(nan).
 FLOOR = tl.constexpr(-1e38)
+UNIT = tl.constexpr(2.0**-23)
 
 
 class State(NamedTuple):
@@ -24,13 +25,20 @@ def start(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> State:
 
 
 @triton.jit
-def update(state: State, logits: tl.tensor, v: tl.tensor) -> State:
+def units(weights: tl.tensor) -> tl.tensor:
+    """Weights of at most 1 as whole numbers of `UNIT`, whose sum is the same in any order."""
+    return (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+
+
+@triton.jit
+def update(state: State, logits: tl.tensor, v: tl.tensor, INVARIANT: tl.constexpr) -> State:
     acc, peak, total = state
     new_peak = tl.maximum(peak, tl.max(logits, 1))
     weights = tl.exp2(logits - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
     acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
-    return State(acc, new_peak, total * decay + tl.sum(weights, 1))
+    added = tl.sum(units(weights), 1).to(tl.float32) * UNIT if INVARIANT else tl.sum(weights, 1)
+    return State(acc, new_peak, total * decay + added)
 
 
 @triton.jit

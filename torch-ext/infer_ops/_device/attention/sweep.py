@@ -20,6 +20,17 @@ class Queries(NamedTuple):
 
 
 @triton.jit
+def narrowed(queries: Queries) -> Queries:
+    """As fp16. A power of two moves from each row into its gain, which puts the row's largest element near 2^14."""
+    main, rest = queries.main.to(tl.float32), queries.rest.to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(rest), 1))
+    exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64), 254)
+    factor = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    gain = queries.gain * ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    return Queries((main * factor).to(tl.float16), (rest * factor).to(tl.float16), gain, queries.v_first)
+
+
+@triton.jit
 def _step(
     state: State,
     queries: Queries,
@@ -29,7 +40,8 @@ def _step(
     rows: Rows,
     rules: Rules,
     start: tl.tensor,
-    end: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     EDGE: tl.constexpr,
     PART: tl.constexpr,
     TILES: tl.constexpr,
@@ -41,7 +53,9 @@ def _step(
     QK: tl.constexpr = FEATURES.qk_dim
     MAIN: tl.constexpr = TILES.qk_main
     key = start + tl.arange(0, PART.keys)
-    wanted = key < end if EDGE else tl.full([PART.keys], True, tl.int1)
+    wanted = key < high if EDGE else tl.full([PART.keys], True, tl.int1)
+    if FEATURES.segment:
+        wanted &= key >= low
     page, place, readable = keys.locate(source, key, wanted, PART.page_size)
 
     k_rows = keys.row_starts(k, page, place, source.head)
@@ -66,7 +80,7 @@ def _step(
             # A masked-out slot may hold NaN, which a weight of 0 would not remove.
             values = tl.where((tl.max(visible.to(tl.int32), 0) != 0)[:, None], values, 0.0)
         block = tl.where(visible, block, float("-inf"))
-    return softmax.update(state, block, values)
+    return softmax.update(state, block, values, FEATURES.segment > 0)
 
 
 @triton.jit
@@ -91,18 +105,23 @@ def sweep(
     # Loading page ids is a level of its own in the pipeline, and Triton shares the stages out between the levels.
     STAGES: tl.constexpr = 1 + TILES.lookahead * (2 if PART.page_size > 0 else 1)
     blocks = tl.cdiv(tl.maximum(high - low, 0), KEYS)
-    if TILES.interior and not PART.masked:
+    if FEATURES.segment:
+        end = tl.where(low < high, tl.cdiv(high, KEYS), 0)
+        for block in tl.range(end - low // KEYS, num_stages=STAGES):
+            start = (end - 1 - block) * KEYS
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
+    elif TILES.interior and not PART.masked:
         leading = tl.cdiv(tl.maximum(shared_low - low, 0), KEYS)
         interior = tl.maximum(tl.maximum(tl.minimum(high, shared_high) - low, 0) // KEYS - leading, 0)
         for block in tl.range(leading, leading + interior, num_stages=STAGES):
             start = low + block * KEYS
-            state = _step(state, queries, k, v, source, rows, rules, start, high, False, PART, TILES, FEATURES)
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, False, PART, TILES, FEATURES)
         # One loop serves both edges. They are short, so pipelining them would only cost compile time.
         for block in tl.range(blocks - interior, num_stages=1):
             start = low + tl.where(block < leading, block, block + interior) * KEYS
-            state = _step(state, queries, k, v, source, rows, rules, start, high, True, PART, TILES, FEATURES)
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
     else:
         for block in tl.range(blocks, num_stages=STAGES):
             start = low + block * KEYS
-            state = _step(state, queries, k, v, source, rows, rules, start, high, True, PART, TILES, FEATURES)
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
     return state

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..attention.logits import tanh
-from ..attention.softmax import FLOOR
+from ..attention.softmax import FLOOR, UNIT, units
 from . import rings
 from .rings import Ring
 from .versions import constexpr_function, gl, jit, mma, mma_wait
@@ -99,6 +99,11 @@ def _rescale(acc: gl.tensor, decay: gl.tensor) -> gl.tensor:
 
 
 @jit
+def _total(weights: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    return gl.sum(units(weights), 1).to(gl.float32) * UNIT if SPEC.segment else gl.sum(weights, 1)
+
+
+@jit
 def first_step(operands: Operands, use: gl.tensor, end: gl.tensor, first: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     V_DIM: gl.constexpr = SPEC.v_dim
     scores = mma_wait(0, deps=[_start_scores(operands, use)])
@@ -107,7 +112,7 @@ def first_step(operands: Operands, use: gl.tensor, end: gl.tensor, first: gl.ten
     peak = gl.maximum(gl.max(scores, 1) * operands.scale, FLOOR)
     weights = gl.exp2(scores * operands.scale - peak[:, None])
     acc = gl.zeros([ROWS, V_DIM], gl.float32, layout(V_DIM))
-    return acc, _pack(weights, operands.v_ring.buffers.dtype), peak, gl.sum(weights, 1)
+    return acc, _pack(weights, operands.v_ring.buffers.dtype), peak, _total(weights, SPEC)
 
 
 @jit
@@ -123,7 +128,7 @@ def step(
     new_peak = gl.maximum(peak, gl.max(scores, 1) * operands.scale)
     weights = gl.exp2(scores * operands.scale - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)
-    total = total * decay + gl.sum(weights, 1)
+    total = total * decay + _total(weights, SPEC)
     # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
     acc, p = mma_wait(0, deps=[pv, p])
     rings.release(operands.v_ring, use - 1)

@@ -1,5 +1,6 @@
 """A producer feeds queries, keys and values through shared memory to the warpgroups that do the arithmetic."""
 
+from ..attention.softmax import LOG2_E
 from ..specs import View
 from . import gather, rings
 from .blocks import ROWS
@@ -36,7 +37,7 @@ def attend(
     carry: View | None,
     carry_lse: gl.tensor | None,
     sinks: gl.tensor | None,
-    scale: gl.tensor,  # positive, and times log2(e); under a soft cap it is the cap, and follows the tanh
+    scale: gl.tensor,  # positive; under a soft cap it is the cap, and follows the tanh
     tanh_scale: gl.tensor,
     lanes: gl.tensor,
     section_lanes: gl.tensor,
@@ -67,7 +68,8 @@ def attend(
     v_ring = rings.make(rings.allocate(q.dtype, STAGES, SPEC.keys, SPEC.v_dim), STAGES, WRITERS, COUNT)
     result = Staged(Tiled(out, out_outer), rings.allocate(q.dtype, COUNT, ROWS, SPEC.v_dim)) if SPEC.staged else out
     inputs = (Tiled(q, q_outer), k, v) if SPEC.gather else (Tiled(q, q_outer), Tiled(k, k_outer), Tiled(v, v_outer))
-    extras, table = Extras(scale, tanh_scale, lse, carry_lse, sinks), Pages(page_table, table_stride, pages)
+    extras = Extras(scale * LOG2_E, tanh_scale, lse, carry_lse, sinks)
+    table = Pages(page_table, table_stride, pages)
     fence_async_shared()
     if COUNT == 2:
         gl.warp_specialize(

@@ -1,0 +1,43 @@
+"""The arithmetic that gives a row the same bits in any batch, tile or kernel.
+
+Keys are cut at fixed positions into segments, and those into blocks. Each segment starts a softmax state of its own,
+and both blocks and segments are folded from the last to the first. Hidden keys change no bit, so it does not matter how
+many of them a tile visits. These kernels are compiled without fused multiply-adds, which a compiler places freely.
+"""
+
+import triton
+import triton.language as tl
+
+from .softmax import FLOOR, State
+
+
+@triton.jit
+def from_sink(sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The peak and the total that the fold starts from."""
+    peak = tl.maximum(sink, FLOOR)
+    return peak, tl.exp2(sink - peak)
+
+
+@triton.jit
+def shares(peak: tl.tensor, total: tl.tensor, own_peak: tl.tensor, own_total: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The joint peak and total, and what to multiply the earlier sums and the segment's own by."""
+    new_peak = tl.maximum(peak, own_peak)
+    decay, weight = tl.exp2(peak - new_peak), tl.exp2(own_peak - new_peak)
+    return new_peak, total * decay + own_total * weight, decay, weight
+
+
+@triton.jit
+def fold(state: State, own: State) -> State:
+    peak, total, decay, weight = shares(state.peak, state.total, own.peak, own.total)
+    return State(state.acc * decay[:, None] + own.acc * weight[:, None], peak, total)
+
+
+@triton.jit
+def pack(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """As one int64, which stands in for the LSE of a split whose sums are not normalised."""
+    return (peak.to(tl.int32, bitcast=True).to(tl.int64) << 32) | total.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def unpack(word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return (word >> 32).to(tl.int32).to(tl.float32, bitcast=True), word.to(tl.int32).to(tl.float32, bitcast=True)

@@ -1,0 +1,43 @@
+"""Decides whether Hopper's kernel for latent KV serves a `Problem`, and launches it."""
+
+from .. import _tuning
+from .._device.specs import LATENT_DIMS
+from .._problem import Problem
+from .._tuning import Card
+from . import hopper, runtime, splits
+from .runtime import stride, view
+
+MIN_ROWS = 33  # queries times heads, in a sequence
+
+
+def serves(problem: Problem, card: Card) -> bool:
+    p = problem
+    outer, tokens, heads, dim = p.q.shape
+    return (
+        card.arch == 90
+        and (dim, p.v.shape[3]) == LATENT_DIMS
+        and p.k.shape[2] == 1
+        and outer * tokens * heads >= MIN_ROWS * p.batch
+        and p.values_in_keys
+        and hopper.is_plain(p)
+        and not (p.softcap or p.batch_invariant or p.sinks is not None or p.carry is not None)
+        and hopper.can_gather(p.q, p.k, p.fresh_k)
+        and hopper.is_available()
+    )
+
+
+def attend(problem: Problem, card: Card) -> None:
+    from .._device.hopper.latent import attend as kernel
+
+    p, (_, tokens, heads, _), (pages, page_size, _, _) = problem, problem.q.shape, problem.k.shape
+    tiles = _tuning.attention_tiles(card, hopper.ROWS, _tuning.Heads(*LATENT_DIMS, 2, False, False, True))
+    parts = splits.prepare(p, card, tiles)
+    runtime.launch(
+        kernel, parts.slots * parts.per_slot, p.q.device,
+        view(p.q), view(p.out), view(p.k), None if p.fresh_k is None else view(p.fresh_k),
+        p.lse, parts.out, parts.lse, parts.per_slot, parts.plan, p.batch, tokens, p.capacity,
+        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
+        pages, p.left, p.right, p.scale, heads, 0 if p.page_table is None else max(page_size, 1), p.clear_padding,
+        num_warps=8,
+    )  # fmt: skip
+    splits.finish(p, parts, True)
