@@ -202,6 +202,7 @@ def main(build, card, check):
         {f.__name__: f for f in (quick, tiles, features, sampling, compression)}.get(check, sweep)(ops)
     report = []
     for launch in {launch.variant: launch for launch in launches}.values():
+        json.dumps([value for name, value in launch.bound[0].items() if name.isupper()])  # as for a hook on the JIT
         entry = {"kernel": launch.name, "tiles": str(launch.bound[0].get("TILES")), "limit": offline.CARDS[card][2]}
         if check not in ("sweep", "unknown_triton"):
             entry["shared"] = launch.compile().metadata.shared

@@ -15,7 +15,7 @@ def plans(ops, device, monkeypatch):
     if not importlib.import_module(f"{ops.__name__}._dispatch").uses_triton(torch.empty(0, device=device)):
         pytest.skip("the PyTorch back end has no splits")
     monkeypatch.setattr(splits, "MAX_UNPLANNED_KEYS", 0)
-    monkeypatch.setattr(tuning, "resident_programs", lambda *_: 12)
+    monkeypatch.setattr(tuning, "resident_programs", lambda *_, **__: 12)
     seen, finish = [], splits.finish
 
     def record(problem, parts, dependent):

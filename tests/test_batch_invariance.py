@@ -100,6 +100,13 @@ def test_prefill_decode_and_verification_agree(ops, heads, dims, dtype, kv_dtype
         assert_equal(first_rows(result, end - first), [x[first:end] for x in whole])
 
 
+def test_long_segments(ops, device):
+    batch = Batch(device, [(300, 10400) if device.type == "cuda" else (1, 10300)], (4, 1), (64, 64))
+    whole = batch.packed(ops, num_splits=1, **SAME)
+    batch.check(whole, causal=True)
+    assert_equal(batch.packed(ops, num_splits=18, **SAME), whole)
+
+
 @pytest.mark.gpu
 def test_page_sizes_and_a_graph_with_growing_lengths(ops):
     batch = Batch(GPU, [(4097, 4097)], (32, 8), (128, 128), BF16)

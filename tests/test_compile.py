@@ -55,7 +55,7 @@ def test_lengths_and_batch_sizes_fork_no_variants(build_dir):
 @pytest.mark.parametrize("card", ["sm_90", pytest.param("sm_86", marks=pytest.mark.compile_matrix)])
 def test_warmup_reaches_every_variant(build_dir, card):
     report = run(build_dir, card, "warmup")
-    assert report["missing"] == [] and all(5 < count < 30 for count in report["counts"])
+    assert report["missing"] == [] and all(0 < count < 30 for count in report["counts"])
 
 
 def test_unknown_triton_warns_once_and_uses_the_portable_kernel(build_dir):

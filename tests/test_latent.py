@@ -1,4 +1,4 @@
-"""Latent KV (MLA) with many rows, which on Hopper has a kernel of its own."""
+"""Latent KV (MLA), which on Hopper has a kernel of its own."""
 
 import importlib
 
@@ -64,3 +64,11 @@ def test_extend_leaves_other_rows_alone(ops):
     whole, sums = torch.cat(batch.k), running_sum(batch.kv_lens, GPU)
     _, lse = batch._packed_call(ops.attention, whole, whole[..., :512], cu_seqlens_k=sums, causal=True)
     batch.check((out[2:-2], lse), causal=True)
+
+
+def test_values_whose_single_head_has_another_stride(ops):
+    batch = latent([(1, 99)], 16)
+    k = batch.k[0][:, None]
+    flat = k.flatten(0, 1), k[..., :512].flatten(0, 1)
+    assert flat[0].stride() != flat[1].stride()
+    batch.check(ops.attention(batch.q[0], *flat, return_lse=True))

@@ -37,7 +37,8 @@ def card(ops, replay, monkeypatch):
             compiled = types.SimpleNamespace(run=repeat, function=0, packed_metadata=())
             runtime.recorder.tape.launches.append(runtime.Launch(kernel, programs, arguments, options, compiled))
 
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._dispatch"), "uses_triton", lambda tensor: True)
+    monkeypatch.setattr(runtime, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
     monkeypatch.setattr(runtime, "launch", launch)
     monkeypatch.setattr(runtime, "current_stream", lambda tensor: 0)
     return started
@@ -62,7 +63,9 @@ def test_a_repeat_has_the_arguments_of_a_first_call(ops, replay, card):
         def rename(x, names=names):
             if isinstance(x, tuple):
                 return tuple(map(rename, x))
-            return names.setdefault(x, f"scratch {len(names)}") if isinstance(x, int) and x > 2**31 else x
+            return (
+                names.setdefault(x, f"scratch {len(names)}") if isinstance(x, int) and x > 2**20 and x % 8 == 0 else x
+            )
 
         runs.append([rename(entry[1:]) for entry in card])
         assert len(names) == 10

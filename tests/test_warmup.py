@@ -1,19 +1,16 @@
 """`warmup`. That it reaches every variant is checked without a GPU too, in test_compile.py."""
 
-import importlib.util
-
 import pytest
 import torch
 
 SHAPE = {"heads": 12, "kv_heads": 3, "head_dim": 128}
 
 
-@pytest.mark.parametrize("interpret", "01")
-def test_it_leaves_the_generator_alone(ops, monkeypatch, interpret):
-    monkeypatch.setenv("TRITON_INTERPRET", interpret if importlib.util.find_spec("triton") else "0")
-    state = torch.get_rng_state()
-    assert ops.warmup(heads=2, kv_heads=1, head_dim=16, vocab_size=4096, device="cpu") is None
-    assert torch.equal(torch.get_rng_state(), state)
+def test_it_leaves_the_generator_alone(ops, device):
+    get_state = torch.cuda.get_rng_state if device.type == "cuda" else torch.get_rng_state
+    state = get_state()
+    assert ops.warmup(heads=2, kv_heads=1, head_dim=16, vocab_size=4096, device=device) is None
+    assert torch.equal(get_state(), state)
 
 
 @pytest.mark.parametrize(
@@ -36,10 +33,10 @@ def test_bad_arguments(ops, options, error, message):
 def test_nothing_compiles_afterwards(ops, monkeypatch):
     import triton
 
-    compiled, state = [], torch.cuda.get_rng_state()
+    compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda repr, **_: compiled.append(repr))
     ops.warmup(**SHAPE, vocab_size=5000)
-    assert compiled and torch.equal(torch.cuda.get_rng_state(), state)
+    assert compiled
     compiled.clear()
     k, v = torch.ones(2, 4, 16, 3, 128, dtype=torch.bfloat16, device="cuda")
     for batch, queries, pages in (1, 1, 1), (3, 5, 70), (33, 1, 999), (1, 17, 5000), (5, 300, 40), (100, 7, 300):

@@ -87,4 +87,5 @@ class Problem:
 def is_prefix(v: Tensor | None, k: Tensor | None) -> bool:
     if k is None or v is None:
         return False
-    return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[3] <= k.shape[3]
+    steps = zip(k.shape[:3], k.stride(), v.stride(), strict=False)  # reshaping gives a size of 1 any stride
+    return k.data_ptr() == v.data_ptr() and v.shape[3] <= k.shape[3] and all(n == 1 or a == b for n, a, b in steps)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from ._device.specs import Tiles
+from ._device.specs import LONG_SEGMENT, LONG_SEGMENTS_FROM, SHORT_SEGMENT, Tiles
 
 HOPPER_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)  # of the keys and the values
 MAX_SPLITS = 256
@@ -89,10 +89,9 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
             lookahead = 0  # then queries, keys and values take turns in the same memory
             break
     warps = 8 if rows * v_block > 8192 or (v_block > 256 and keys > 32) else 4
-    # Three or four of the smallest programs fit a core's shared memory, and must then fit its registers too.
-    is_small = card.arch and itemsize == 2 and rows == 16 and width <= 256 and not masked
-    registers = (128 if keys <= 64 else 168) if is_small else None
-    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, registers, lookahead, rows >= 64, size)
+    # Four of the smallest programs fit a core's shared memory, and must then fit its registers too.
+    is_small = card.arch and itemsize == 2 and rows == 16 and keys <= 64 and width <= 256 and not masked
+    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, 128 if is_small else None, lookahead, rows >= 64, size)
 
 
 @functools.cache
@@ -113,11 +112,15 @@ def fresh_keys(tiles: Tiles) -> int:
     return min(tiles.keys, 32) if tiles.rows <= 32 else tiles.keys
 
 
-def resident_programs(card: Card, tiles: Tiles) -> int:
-    """How many programs it takes to fill the card."""
-    return card.cores * max(
-        1, min(card.shared_bytes // tiles.shared_bytes, 3 if tiles.rows == 16 else 8 // tiles.warps)
-    )
+def resident_programs(card: Card, tiles: Tiles, planned: bool = False) -> int:
+    """How many programs it takes to fill the card. Planned ones are uneven, so it takes as many as fit."""
+    each = 8 // tiles.warps if tiles.rows > 16 else 4 if planned and tiles.registers else 3
+    return card.cores * max(1, min(card.shared_bytes // tiles.shared_bytes, each))
+
+
+def segments(keys: int) -> int:
+    long = max(keys - LONG_SEGMENTS_FROM, 0)
+    return ceil_div(keys - long, SHORT_SEGMENT) + ceil_div(long, LONG_SEGMENT)
 
 
 def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, most: int) -> int:

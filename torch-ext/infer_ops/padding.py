@@ -10,6 +10,7 @@ from . import _checks as check
 from . import _debug, _dispatch
 from ._eager import padding as eager
 from ._launch import padding as kernels
+from ._launch import runtime
 from ._padding import Move
 
 MAX_TOKENS = 2**30
@@ -43,7 +44,7 @@ def get_padding_offset(input_ids: Tensor, seq_lens: Tensor, token_num: int | Ten
     batch, width = input_ids.shape
     lengths = check.vector("seq_lens", seq_lens, input_ids.device, batch)
     token_num = _check_sizes(batch * width, token_num)
-    packed, indices = input_ids.new_empty(token_num), input_ids.new_empty(token_num + 3 * batch + 2, dtype=torch.int32)
+    packed, indices = _results(input_ids, (token_num,), token_num + 3 * batch + 2)
     _pack(Move(input_ids, packed, lengths, True, TAIL_TOKEN, False, None, indices, True))
     batch_ids, sums_q, offsets, sums_k = indices.split_with_sizes((token_num, batch + 1, batch, batch + 1))
     return packed, offsets, batch_ids, sums_q, sums_k
@@ -72,9 +73,10 @@ def unpad(
     if mask is not None:
         check.shape("mask", mask, (batch, width), "the first two dimensions of x")
     token_num = _check_sizes(batch * width, int(lengths.clamp(0, width).sum()) if token_num is None else token_num)
-    tokens, indices = x.new_empty(token_num, *features), x.new_empty(2 * (token_num + batch) + 1, dtype=torch.int32)
+    tokens, indices = _results(x, (token_num, *features), 2 * (token_num + batch) + 1)
     _pack(Move(_words(x, 2), _words(tokens, 1), lengths, True, 0, left, ranks, indices))
-    _dispatch.refuse_gradients([tokens], [x])
+    if x.requires_grad:
+        _dispatch.refuse_gradients([tokens], [x])
     batch_ids, sums, last, positions = indices.split_with_sizes((token_num, batch + 1, batch, token_num))
     return Unpadded(tokens, sums, positions, batch_ids, last)
 
@@ -129,6 +131,13 @@ def _check_sizes(padded_tokens: int, token_num: Any) -> int:
     if isinstance(token_num, Tensor) and token_num.numel() == 1:
         token_num = token_num.item()
     return check.integer("token_num", token_num, 0, MAX_TOKENS)
+
+
+def _results(like: Tensor, shape: tuple[int, ...], indices: int) -> tuple[Tensor, Tensor]:
+    """The kernel for token ids is over sooner than the host is, so those get the quickest allocation."""
+    if len(shape) == 1 and not _dispatch.is_traced(like) and runtime.current_stream(like) is not None:
+        return runtime.allocate(shape, (1,), like.dtype), runtime.allocate((indices,), (1,), torch.int32)
+    return like.new_empty(shape), like.new_empty(indices, dtype=torch.int32)
 
 
 def _layout(

@@ -1,12 +1,12 @@
 """The records that the host hands to the kernels. This module does not need Triton."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 MAX_TREE_TOKENS = 64  # the bits of a word
 HIDDEN_BIAS = -1e30  # an additive mask hides its key at or below this, or at the least value of its dtype
 LATENT_DIMS = 576, 512  # see hopper/latent.py
-SEGMENT_KEYS = 1024  # see attention/segments.py
+SHORT_SEGMENT, LONG_SEGMENT, LONG_SEGMENTS_FROM = 512, 2048, 8192  # see attention/segments.py
 TMA_SPAN = 2**30  # see hopper/transfers.py
 PLAN_FIELDS, PLAN_SEQUENCES = 5, 1024  # see attention/balance.py
 
@@ -20,8 +20,18 @@ class View(NamedTuple):
     head: Any
 
 
+class Constant(dict[str, Any]):
+    """A compile-time record. It is also a dict, since Triton writes constants as JSON for anyone who hooks its JIT.
+
+    A field named `keys` needs `field()`, or it would take the dict's method for its default.
+    """
+
+    def __post_init__(self) -> None:
+        self.update(vars(self))
+
+
 @dataclass(frozen=True)
-class Fp8:
+class Fp8(Constant):
     """An 8-bit float format that a kernel reads or writes as plain bytes."""
 
     mantissa_bits: int
@@ -31,11 +41,11 @@ class Fp8:
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(Constant):
     """How the portable attention kernel cuts up its work. A tile's rows are (token, head in group) pairs."""
 
     rows: int
-    keys: int
+    keys: int = field()
     qk_main: int  # the head dim is covered by two powers of two, so that 576 is 512 + 64 and not 1024
     qk_rest: int
     v_block: int  # wider values are shared out between programs
@@ -47,10 +57,10 @@ class Tiles:
 
 
 @dataclass(frozen=True)
-class Part:
+class Part(Constant):
     """What is known at compile time about the cached or the fresh keys."""
 
-    keys: int  # in a block
+    keys: int = field()  # in a block
     page_size: int  # 0 without a page table
     fp8: Fp8 | None
     narrow: bool  # bf16 queries meet these keys as fp16, which is what a card turns fp8 into quickly
@@ -59,7 +69,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Features:
+class Features(Constant):
     """What is known at compile time about an attention call."""
 
     heads: int
@@ -78,12 +88,12 @@ class Features:
     mask_bits: bool
     clear_padding: bool
     carry: bool
-    segment: int  # keys in a segment if the result is batch-invariant, else 0
+    invariant: bool
     dependent_launch: bool  # the merge kernel may start before this one ends
 
 
 @dataclass(frozen=True)
-class HopperSpec:
+class HopperSpec(Constant):
     """What is known at compile time about a call of the Hopper kernel."""
 
     heads: int
@@ -91,7 +101,7 @@ class HopperSpec:
     qk_dim: int
     v_dim: int
     panel: int  # a power of two that divides qk_dim
-    keys: int  # in a block
+    keys: int = field()  # in a block
     stages: int
     consumers: int  # warpgroups, each with 64 tokens of a tile
     registers: int  # for each thread of two consumers; the producer gets the rest
@@ -102,17 +112,17 @@ class HopperSpec:
     window: bool
     softcap: bool
     carry: bool
-    segment: int  # keys in a segment if the result is batch-invariant, else 0
+    invariant: bool
     clear_padding: bool
 
 
 @dataclass(frozen=True)
-class KeySpec:
+class KeySpec(Constant):
     """What is known at compile time about keys that are scored."""
 
     heads: int
     dim: int
     columns: int  # the head dim, padded to a power of two
-    keys: int  # in a block
+    keys: int = field()  # in a block
     page_size: int  # 0 without a page table
     fp8: Fp8 | None

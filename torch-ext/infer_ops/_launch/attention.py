@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _tuning
-from .._device.specs import SEGMENT_KEYS, Features, Fp8, Part, Tiles
+from .._device.specs import Features, Fp8, Part, Tiles
 from .._problem import UNBOUNDED, Problem, is_prefix
 from .._tuning import Card, ceil_div
 from . import hopper, latent, replay, runtime, splits
@@ -123,7 +123,7 @@ def _features(problem: Problem, upcast: bool, card: Card) -> Features:
         mask_bits=problem.mask_bits,
         clear_padding=problem.clear_padding,
         carry=problem.carry is not None,
-        segment=SEGMENT_KEYS * problem.batch_invariant,
+        invariant=problem.batch_invariant,
         dependent_launch=card.arch >= 90,
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._device.specs import SEGMENT_KEYS, TMA_SPAN, HopperSpec
+from .._device.specs import TMA_SPAN, HopperSpec
 from .._problem import UNBOUNDED, Problem
 from .._tuning import HOPPER_DIMS, Card, ceil_div, hopper_keys
 from . import runtime
@@ -101,7 +101,7 @@ def _choose(problem: Problem) -> HopperSpec:
         stages=2,
         # Narrow heads wait on their exponentials, which a third warpgroup hides.
         consumers=3 if qk_dim == 64 and not gather and p.carry is None and not p.batch_invariant else 2,
-        registers=GATHER_REGISTERS[qk_dim] if gather else 240,
+        registers=240 if not gather else 232 if p.batch_invariant else GATHER_REGISTERS[qk_dim],
         staged=p.out.dtype == p.q.dtype and qk_dim <= 128,  # wider heads leave no shared memory for it
         page_size=0 if p.page_table is None else max(p.k.shape[1], 1),
         gather=gather,
@@ -109,7 +109,7 @@ def _choose(problem: Problem) -> HopperSpec:
         window=_has_window(p),
         softcap=p.softcap > 0,
         carry=p.carry is not None,
-        segment=SEGMENT_KEYS * p.batch_invariant,
+        invariant=p.batch_invariant,
         clear_padding=p.clear_padding,
     )
 

@@ -7,17 +7,13 @@ from .._tuning import Card
 from . import hopper, runtime, splits
 from .runtime import stride, view
 
-MIN_ROWS = 33  # queries times heads, in a sequence
-
 
 def serves(problem: Problem, card: Card) -> bool:
     p = problem
-    outer, tokens, heads, dim = p.q.shape
     return (
         card.arch == 90
-        and (dim, p.v.shape[3]) == LATENT_DIMS
+        and (p.q.shape[3], p.v.shape[3]) == LATENT_DIMS
         and p.k.shape[2] == 1
-        and outer * tokens * heads >= MIN_ROWS * p.batch
         and p.values_in_keys
         and hopper.is_plain(p)
         and not (p.softcap or p.batch_invariant or p.sinks is not None or p.carry is not None)

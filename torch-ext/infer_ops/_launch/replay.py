@@ -6,6 +6,8 @@ inputs, and to call `runtime`. Calls that did copy are never repeated. Repeats s
 """
 
 import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -24,29 +26,27 @@ PLAIN = frozenset((type(None), bool, int, float, torch.dtype))
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Hole = tuple[int, int, tuple[int, ...] | None]  # an argument, the address that it takes, and a view's strides
-
-
-class Step(NamedTuple):
-    start: Callable[..., None]
-    programs: int
-    arguments: list[Any]
-    holes: list[Hole]
 
 
 class Script(NamedTuple):
-    """Addresses are numbered through the inputs, the new results, the scratch tensors, and null."""
+    """Each step picks its arguments from one table: the constants, the stream, the addresses, and the views.
 
-    steps: list[Step]
-    new: list[tuple[torch.Size, torch.dtype]]
+    The addresses are those of the inputs, the new results and the scratch tensors.
+    """
+
+    constants: list[Any]
+    new: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each result's shape, strides and dtype
     scratch_offsets: list[int]
     scratch_bytes: int
-    returned: int | list[int] | None
+    views: list[tuple[int, int, int, int]]  # the place of an address, and strides
+    steps: list[tuple[Callable[..., None], Callable[[list[Any]], tuple[Any, ...]]]]
+    returned: Callable[[list[Tensor]], Any] | None
     written: list[int]
-    overlaps: list[int]  # of the inputs' storages, if any is written
+    overlaps: list[int]  # of the inputs' storages
 
 
-_UNSEEN = Script([], [], [], 0, None, [], [])
+_STREAM = object()
+_UNSEEN = Script([], [], [], 0, [], [], None, [], [])
 scripts: dict[tuple[Any, ...], Script | None] = {}
 
 
@@ -98,64 +98,67 @@ def run(name: Any, values: Sequence[Any], function: Callable[[], Result]) -> Res
 
 
 def _play(script: Script, tensors: list[Tensor], addresses: list[int], stream: int) -> Any:
-    steps, new, scratch_offsets, scratch_bytes, returned, written, _ = script
+    constants, new, scratch_offsets, scratch_bytes, views, steps, returned, written, _ = script
+    table = [*constants, stream, *addresses]
     if written:
         runtime.mark_written(*[tensors[index] for index in written])
-    for shape, dtype in new:
-        tensors.append(tensors[0].new_empty(shape, dtype=dtype))
-        addresses.append(tensors[-1].data_ptr())
+    for layout in new:
+        result = runtime.allocate(*layout)
+        tensors.append(result)
+        table.append(result.data_ptr())
     if scratch_bytes:
-        scratch = tensors[0].new_empty(scratch_bytes, dtype=torch.uint8)
-        base = scratch.data_ptr()
-        addresses += [base + offset for offset in scratch_offsets]
-    addresses.append(0)
-    for start, programs, template, holes in steps:
-        arguments = template.copy()
-        for at, index, strides in holes:
-            arguments[at] = addresses[index] if strides is None else (addresses[index], *strides)
-        start(programs, 1, 1, stream, *arguments)
-    if isinstance(returned, list):
-        return tuple(tensors[index] for index in returned)
-    return None if returned is None else tensors[returned]
+        scratch = runtime.allocate((scratch_bytes,), (1,), torch.uint8)
+        table += map(scratch.data_ptr().__add__, scratch_offsets)
+    for place, outer, token, head in views:
+        table.append((table[place], outer, token, head))
+    for start, pick in steps:
+        start(*pick(table))
+    return returned and returned(tensors)
 
 
 def _write_script(tape: runtime.Tape, inputs: list[Tensor], result: Any) -> Script | None:
+    """None if a kernel was given memory that a repeat would not have, or a TMA descriptor."""
     results = [] if result is None else list(result) if isinstance(result, tuple) else [result]
     new = [x for x in results if not any(x is given for given in inputs)]
     scratch = [x for x in tape.scratch if x.numel()]
     if not tape.launches or not all(x.is_contiguous() and x.numel() for x in new):
         return None
-    known = [*inputs, *new, *scratch]
-    numbers = {x.data_ptr(): index for index, x in enumerate(known)} | {0: len(known)}
-    steps = [_write_step(launch, numbers) for launch in tape.launches]
-    if None in steps:
-        return None
-    offsets = [0]
-    for x in scratch:
-        offsets.append(offsets[-1] + ceil_div(x.nbytes, ALIGNMENT) * ALIGNMENT)
-    places = [next(index for index, x in enumerate(known) if x is each) for each in results]
+    starters = [runtime.starter(launch.compiled) for launch in tape.launches]
+    calls: list[tuple[Any, ...]] = [
+        (launch.programs, 1, 1, _STREAM, *leading, *launch.arguments)
+        for launch, (_, leading) in zip(tape.launches, starters, strict=True)
+    ]
+    # A constant 0 comes first, as the address of empty tensors.
+    known, first = [*inputs, *new, *scratch], 2 + sum(map(len, calls))
+    places = {x.data_ptr(): first + index for index, x in enumerate(known)} | {0: 0}
+    constants: list[Any] = [0]
+    views: list[Any] = []
+    steps: list[Any] = []
+    for (start, _), arguments in zip(starters, calls, strict=True):
+        picks = []
+        for argument in arguments:
+            tensor = argument.base if type(argument) is View else argument
+            if not isinstance(tensor, Tensor):
+                if hasattr(argument, "base"):
+                    return None
+                picks.append(first - 1 if argument is _STREAM else len(constants))
+            elif tensor.data_ptr() not in places:
+                return None
+            elif tensor is argument:
+                picks.append(places[tensor.data_ptr()])
+            else:
+                picks.append(first + len(known) + len(views))
+                views.append((places[tensor.data_ptr()], *argument[1:]))
+            constants.append(None if isinstance(tensor, Tensor) else argument)
+        steps.append((start, operator.itemgetter(*picks)))
+    *offsets, size = itertools.accumulate((ceil_div(x.nbytes, ALIGNMENT) * ALIGNMENT for x in scratch), initial=0)
+    returned = [next(index for index, x in enumerate(known) if x is each) for each in results]
     targets = {x.data_ptr() for x in tape.written}
-    written = [index for index, x in enumerate(inputs) if x.data_ptr() in targets]
     return Script(
-        [step for step in steps if step], [(x.shape, x.dtype) for x in new], offsets[:-1], offsets[-1],
-        places if isinstance(result, tuple) else places[0] if places else None, written, _overlaps(inputs),
+        constants, [(tuple(x.shape), x.stride(), x.dtype) for x in new], offsets, size, views, steps,
+        operator.itemgetter(*returned) if returned else None,
+        [index for index, x in enumerate(inputs) if x.data_ptr() in targets], _overlaps(inputs),
     )  # fmt: skip
-
-
-def _write_step(launch: runtime.Launch, numbers: dict[int, int]) -> Step | None:
-    """None if the kernel was given memory that a repeat would not have, or a TMA descriptor."""
-    compiled = launch.compiled
-    arguments = [compiled.function, compiled.packed_metadata, None, None, None]
-    holes: list[Hole] = []
-    for argument in launch.arguments:
-        tensor, strides = (argument.base, argument[1:]) if type(argument) is View else (argument, None)
-        if isinstance(tensor, Tensor) and tensor.data_ptr() in numbers:
-            holes.append((len(arguments), numbers[tensor.data_ptr()], strides))
-            argument = None
-        elif isinstance(tensor, Tensor) or hasattr(argument, "base"):
-            return None
-        arguments.append(argument)
-    return Step(compiled.run, launch.programs, arguments, holes)
 
 
 def _overlaps(tensors: list[Tensor]) -> list[int]:

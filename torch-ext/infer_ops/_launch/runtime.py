@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -85,15 +85,31 @@ def launch(
     tape = recorder.tape
     key = None if variant is None or index is None or tape is not None else (kernel.fn, index, variant)
     if (known := _variants.get(key)) is not None:
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        known.run(programs, 1, 1, stream, known.function, known.packed_metadata, None, None, None, *arguments)
+        known[0](programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *known[1], *arguments)
         return
     options.setdefault("enable_fp_fusion", True)
     compiled = None if tape is not None and tape.dry else kernel[(programs,)](*arguments, **options)
     if tape is not None:
         tape.launches.append(Launch(kernel, programs, arguments, options, compiled))
     if key is not None:
-        _variants[key] = compiled
+        _variants[key] = starter(compiled)
+
+
+def starter(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What starts a compiled kernel, and what that takes between the stream and the kernel's own arguments."""
+    import triton
+
+    launcher, rest = compiled.run, (compiled.packed_metadata, None, None, None)
+    # On this release, the C function's wrapper only adds scratch memory.
+    is_known = triton.__version__.startswith("3.6.") and hasattr(launcher, "launch_pdl")
+    if is_known and not (launcher.global_scratch_size or launcher.profile_scratch_size):
+        return launcher.launch, (compiled.function, False, launcher.launch_pdl, None, None, *rest)
+    return launcher, (compiled.function, *rest)
+
+
+def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`torch.empty_strided` on the current GPU, without the dispatcher, as in the code that torch.compile writes."""
+    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
 
 
 def current_stream(tensor: Tensor) -> int | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _tuning
-from .._device.specs import PLAN_FIELDS, PLAN_SEQUENCES, SEGMENT_KEYS, Tiles
+from .._device.specs import PLAN_FIELDS, PLAN_SEQUENCES, Tiles
 from .._problem import UNBOUNDED, Problem
 from .._tuning import Card, ceil_div
 from . import merge, runtime
@@ -46,12 +46,12 @@ def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBO
     most_shares = p.scratch_bytes // (4 * kv_heads * tiles.rows * v_dim) - own_slots
     if p.batch_invariant:
         # A split is one segment, so there are as many as may have keys, unless the tiles alone fill the card.
-        wanted = ceil_div(keys, SEGMENT_KEYS) if busy * per_tile < FULL_WAVES * resident else 1
+        wanted = _tuning.segments(keys) if busy * per_tile < FULL_WAVES * resident else 1
         shares = max(min(own_slots * wanted, most_shares, MAX_SEGMENT_SHARES), 1)
         count = p.num_splits or max(min(wanted, room), 1)
         is_uneven = wanted > 1 and (count < wanted or busy * wanted > MAX_SEGMENT_SHARES)
     else:
-        shares = max(resident // per_tile, 1)
+        shares = max(_tuning.resident_programs(card, tiles, planned=True) // per_tile, 1)
         count = p.num_splits or _tuning.key_splits(card, tiles, busy * per_tile, keys, room)
         is_uneven = keys > MAX_UNPLANNED_KEYS * count
 
@@ -72,11 +72,12 @@ def _plan(problem: Problem, shape: tuple[int, ...], reach: int, most_queries: in
 
     p, (slots, kv_heads, rows, _), (_, tokens, heads, _) = problem, shape, problem.q.shape
     plan = runtime.scratch(p.q, (slots, PLAN_FIELDS), torch.int32)
-    least_keys = SEGMENT_KEYS if p.batch_invariant else _tuning.MIN_SPLIT_KEYS
+    least_keys = 1 if p.batch_invariant else _tuning.MIN_SPLIT_KEYS
     runtime.launch(
         make_plan, slots, p.q.device, plan, slots, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, reach, most_queries, shares, least_keys,
-        heads // kv_heads, rows, p.fresh_k is not None, p.clear_padding and most_queries == UNBOUNDED, num_warps=8,
+        heads // kv_heads, rows, p.fresh_k is not None, p.batch_invariant,
+        p.clear_padding and most_queries == UNBOUNDED, num_warps=8,
     )  # fmt: skip
     return Splits(slots, 1, plan, *_partials(p, shape))
 

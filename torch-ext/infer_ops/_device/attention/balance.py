@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ..specs import PLAN_FIELDS, PLAN_SEQUENCES
+from . import segments
 from .sequences import find_keys, find_queries, read_length
 
 FIELDS = tl.constexpr(PLAN_FIELDS)
@@ -39,6 +40,7 @@ def make_plan(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     HAS_FRESH: tl.constexpr,
+    SEGMENTS: tl.constexpr,  # whether keys are counted in those
     PADDING: tl.constexpr,  # whether the tokens around the sequences get tiles, as the sequences -1 and `batch`
 ) -> None:
     """Each program works the whole batch out, and writes its own slot."""
@@ -51,7 +53,8 @@ def make_plan(
         q_count = tl.maximum(tl.where(is_real, end, tl.where(sequence < 0, first, tokens)) - q_start, 0)
         q_count = tl.where(is_real | ((sequence <= batch) & PADDING), q_count, 0)
     _, keys = find_keys(inside, cu_seqlens_k, kv_starts, kv_lens, capacity)
-    keys = tl.where(is_real, tl.minimum(keys + q_count if HAS_FRESH else keys, reach), 0).to(tl.float32)
+    keys = tl.where(is_real, tl.minimum(keys + q_count if HAS_FRESH else keys, reach), 0)
+    keys = (segments.count(keys) if SEGMENTS else keys).to(tl.float32)
     tiles = tl.where(q_count <= most_queries, tl.cdiv(q_count * GROUP, ROWS), 0)
     share = tl.maximum(tl.sum(keys * tiles) / shares, least_keys)
     splits = tl.where(tiles > 0, tl.maximum((keys / share + 0.5).to(tl.int32), 1), 1)

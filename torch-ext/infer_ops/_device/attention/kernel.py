@@ -150,7 +150,7 @@ def attend(
         low, shared_high = tl.where(has_tree, prefix - left, low), tl.minimum(shared_high, tree_start)
     low = tl.maximum(low, cached if CACHED is None else 0)
     high = tl.where(is_real, tl.minimum(high, cached if FRESH is None else cached + q_count), 0)
-    if not FEATURES.segment:
+    if not FEATURES.invariant:
         low, high = sequences.split_keys(low, high, split, splits)
 
     temperature, slope, row_start, row_width = token, token, token, token
@@ -181,18 +181,18 @@ def attend(
         if CACHED.narrow:
             queries = narrowed(queries)
         source = Source(sequence, kv_start, kv_head, table, pages)
-        if FEATURES.segment:
+        if FEATURES.invariant:
             # Each split has one segment. The last split, where the fold starts, has the sink and all the others.
-            first, is_last = low // FEATURES.segment + split, split == splits - 1
-            end = tl.where(is_last, tl.cdiv(high, FEATURES.segment), first + 1)
+            first, is_last = segments.index(low) + split, split == splits - 1
+            end = tl.where(is_last, segments.count(high), first + 1)
             if sinks is not None:
                 peak, total = segments.from_sink(_sink(sinks, head, is_real & is_last))
                 state = State(state.acc, peak, total)
             for step in range(end - first):
-                start = (end - 1 - step) * FEATURES.segment
+                start, stop = segments.start(end - 1 - step), segments.start(end - step)
                 acc, peak, total = sweep(
                     softmax.start(ROWS, TILES.v_block), queries, k, v, source, rows, rules, tl.maximum(low, start),
-                    tl.minimum(high, start + FEATURES.segment), shared_low, shared_high, CACHED, TILES, FEATURES,
+                    tl.minimum(high, stop), shared_low, shared_high, CACHED, TILES, FEATURES,
                 )  # fmt: skip
                 acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
                 state = segments.fold(state, State(acc, peak, total))
@@ -208,7 +208,7 @@ def attend(
             state, queries, fresh_k, fresh_v, Source(q_outer, q_start - cached, kv_head, None, pages), rows, rules,
             tl.maximum(low, cached), high, shared_low, shared_high, FRESH, TILES, FEATURES,
         )  # fmt: skip
-    if sinks is not None and not FEATURES.segment:
+    if sinks is not None and not FEATURES.invariant:
         state = softmax.add_result(state, _sink(sinks, head, is_real & (split == 0)), 0.0)
     column = v_first + tl.arange(0, TILES.v_block)[None, :]
     inside = valid[:, None] & (column < FEATURES.v_dim)
@@ -225,8 +225,8 @@ def attend(
         place = flat_row * splits + split
         if plan is not None:
             place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
-        part_lse = segments.pack(state.peak, state.total) if FEATURES.segment else row_lse
-        part = state.acc if FEATURES.segment else result
+        part_lse = segments.pack(state.peak, state.total) if FEATURES.invariant else row_lse
+        part = state.acc if FEATURES.invariant else result
         tl.store(split_out + place[:, None] * FEATURES.v_dim + column, part, inside)
         tl.store(split_lse + place, part_lse, valid & (v_block == 0))
     else:

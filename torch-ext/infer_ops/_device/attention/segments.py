@@ -8,7 +8,32 @@ many of them a tile visits. These kernels are compiled without fused multiply-ad
 import triton
 import triton.language as tl
 
+from .. import specs
 from .softmax import FLOOR, State
+
+# Short segments spread a short sequence over the card. Long ones keep a long sequence's fold short.
+SHORT, LONG = tl.constexpr(specs.SHORT_SEGMENT), tl.constexpr(specs.LONG_SEGMENT)
+LONG_FROM = tl.constexpr(specs.LONG_SEGMENTS_FROM)
+
+
+@triton.jit
+def index(key: tl.tensor) -> tl.tensor:
+    return tl.where(key < LONG_FROM, key // SHORT, LONG_FROM // SHORT + (key - LONG_FROM) // LONG)
+
+
+@triton.jit
+def count(keys: tl.tensor) -> tl.tensor:
+    return tl.where(keys > 0, index(keys - 1) + 1, 0)
+
+
+@triton.jit
+def start(segment: tl.tensor) -> tl.tensor:
+    return SHORT * segment + (LONG - SHORT) * tl.maximum(segment - LONG_FROM // SHORT, 0)
+
+
+@triton.jit
+def is_start(key: tl.tensor) -> tl.tensor:
+    return (key & tl.where(key < LONG_FROM, SHORT - 1, LONG - 1)) == 0
 
 
 @triton.jit

@@ -54,7 +54,7 @@ def _step(
     MAIN: tl.constexpr = TILES.qk_main
     key = start + tl.arange(0, PART.keys)
     wanted = key < high if EDGE else tl.full([PART.keys], True, tl.int1)
-    if FEATURES.segment:
+    if FEATURES.invariant:
         wanted &= key >= low
     page, place, readable = keys.locate(source, key, wanted, PART.page_size)
 
@@ -80,7 +80,7 @@ def _step(
             # A masked-out slot may hold NaN, which a weight of 0 would not remove.
             values = tl.where((tl.max(visible.to(tl.int32), 0) != 0)[:, None], values, 0.0)
         block = tl.where(visible, block, float("-inf"))
-    return softmax.update(state, block, values, FEATURES.segment > 0)
+    return softmax.update(state, block, values, FEATURES.invariant)
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def sweep(
     # Loading page ids is a level of its own in the pipeline, and Triton shares the stages out between the levels.
     STAGES: tl.constexpr = 1 + TILES.lookahead * (2 if PART.page_size > 0 else 1)
     blocks = tl.cdiv(tl.maximum(high - low, 0), KEYS)
-    if FEATURES.segment:
+    if FEATURES.invariant:
         end = tl.where(low < high, tl.cdiv(high, KEYS), 0)
         for block in tl.range(end - low // KEYS, num_stages=STAGES):
             start = (end - 1 - block) * KEYS

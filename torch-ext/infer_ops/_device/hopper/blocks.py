@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ..attention import segments
 from ..attention.logits import tanh
 from ..attention.softmax import FLOOR, UNIT, units
 from . import rings
@@ -100,7 +101,7 @@ def _rescale(acc: gl.tensor, decay: gl.tensor) -> gl.tensor:
 
 @jit
 def _total(weights: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    return gl.sum(units(weights), 1).to(gl.float32) * UNIT if SPEC.segment else gl.sum(weights, 1)
+    return gl.sum(units(weights), 1).to(gl.float32) * UNIT if SPEC.invariant else gl.sum(weights, 1)
 
 
 @jit
@@ -116,10 +117,28 @@ def first_step(operands: Operands, use: gl.tensor, end: gl.tensor, first: gl.ten
 
 
 @jit
+def fold(folded: gl.tuple, acc: gl.tensor, peak: gl.tensor, total: gl.tensor) -> gl.tuple:
+    """Adds a segment to the sums, the peak and the total of those after it."""
+    sums, joint_peak, joint_total = folded
+    joint_peak, joint_total, decay, weight = segments.shares(joint_peak, joint_total, peak, total)
+    return sums * for_values(decay, acc) + acc * for_values(weight, acc), joint_peak, joint_total
+
+
+@jit
 def step(
-    state: gl.tuple, operands: Operands, use: gl.tensor, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
+    state: gl.tuple,
+    folded: gl.tuple,
+    operands: Operands,
+    use: gl.tensor,
+    stop: gl.tensor,  # the index of the key after this block
+    end: gl.tensor | None,
+    first: gl.tensor,
+    SPEC: gl.constexpr,
 ) -> gl.tuple:
     acc, words, peak, total = state
+    if SPEC.invariant:
+        is_new, last_peak, last_total = segments.is_start(stop), peak, total
+        peak = gl.where(is_new, FLOOR, peak)
     qk = _start_scores(operands, use)
     pv, p = start_values(operands.v_ring, use - 1, acc, words)
     scores = mma_wait(1, deps=[qk])
@@ -128,10 +147,15 @@ def step(
     new_peak = gl.maximum(peak, gl.max(scores, 1) * operands.scale)
     weights = gl.exp2(scores * operands.scale - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)
+    if SPEC.invariant:
+        decay = gl.where(is_new, 0.0, decay)  # a new segment starts from nothing
     total = total * decay + _total(weights, SPEC)
     # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
     acc, p = mma_wait(0, deps=[pv, p])
     rings.release(operands.v_ring, use - 1)
+    if SPEC.invariant:
+        if is_new:
+            folded = fold(folded, acc, last_peak, last_total)
     # The branch pays only for the widest values.
     acc = _rescale(acc, decay) if SPEC.v_dim == 256 else acc * for_values(decay, acc)
-    return acc, _pack(weights, p.dtype), new_peak, total
+    return (acc, _pack(weights, p.dtype), new_peak, total), folded

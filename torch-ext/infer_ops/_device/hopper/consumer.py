@@ -33,31 +33,32 @@ class Extras(NamedTuple):
 @jit
 def _sweep(
     operands: Operands,
+    folded: gl.tuple,
     item: Item,
     row: gl.tensor,
     use: gl.tensor,
-    start: gl.tensor,
-    count: gl.tensor,
     TOP: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> gl.tuple:
-    """`count` blocks from key `start` on, but for the last product with the values. `TOP` is the first of the rows."""
+    """All of the item's blocks, but for the last product with the values. `TOP` is the first of the rows."""
     KEYS: gl.constexpr = SPEC.keys
-    last_start = start + (count - 1) * KEYS
-    end, first = gl.minimum(item.first_row_end + row, item.keys) - last_start, item.first_row_start + row - last_start
+    stop = item.blocks * KEYS
+    end, first = gl.minimum(item.first_row_end + row, item.keys) - stop + KEYS, item.first_row_start + row - stop + KEYS
     state = blocks.first_step(operands, use, end, first, SPEC)
-    masked = gl.maximum(count - gl.maximum(item.first_row_end + TOP - start, 0) // KEYS, 1)
+    masked = gl.maximum(item.blocks - gl.maximum(item.first_row_end + TOP, 0) // KEYS, 1)
     for block in range(1, masked):
-        state = blocks.step(state, operands, use + block, end + block * KEYS, first + block * KEYS, SPEC)
-    plain = count
+        back = block * KEYS
+        state, folded = blocks.step(state, folded, operands, use + block, stop - back, end + back, first + back, SPEC)
+    plain = item.blocks
     if SPEC.window:
-        plain = gl.maximum(plain - gl.cdiv(gl.maximum(item.first_row_start + TOP + ROWS - 1 - start, 0), KEYS), masked)
+        plain = gl.maximum(plain - gl.cdiv(gl.maximum(item.first_row_start + TOP + ROWS - 1, 0), KEYS), masked)
     for later in range(use + masked, use + plain):
-        state = blocks.step(state, operands, later, None, first, SPEC)
+        state, folded = blocks.step(state, folded, operands, later, stop - (later - use) * KEYS, None, first, SPEC)
     if SPEC.window:
-        for block in range(plain, count):
-            state = blocks.step(state, operands, use + block, end + block * KEYS, first + block * KEYS, SPEC)
-    return state
+        for block in range(plain, item.blocks):
+            back = block * KEYS
+            state, _ = blocks.step(state, folded, operands, use + block, stop - back, end + back, first + back, SPEC)
+    return state, folded
 
 
 @jit
@@ -68,95 +69,14 @@ def _addresses(view: View, item: Item, token: gl.tensor, acc: gl.tensor) -> gl.t
 
 
 @jit
-def _store_lse(extras: Extras, work: Work, item: Item, token: gl.tensor, level: gl.tensor, SPEC: gl.constexpr) -> None:
-    if extras.lse is not None:
-        gl.store(extras.lse + (item.q_outer * work.tokens + token) * SPEC.heads + item.head, level, token < item.q_end)
-
-
-@jit
-def _in_one_sweep(
-    work: Work,
-    operands: Operands,
-    item: Item,
-    row: gl.tensor,
-    q_use: gl.tensor,
-    use: gl.tensor,
-    carry: View | None,
-    extras: Extras,
-    TOP: gl.constexpr,
-    SPEC: gl.constexpr,
-) -> gl.tensor:
-    token, last_use = item.q_first + row, use + item.blocks - 1
-    if SPEC.carry:
-        # Fetched now, since it decides which rows of the carry are read at the end.
-        own_row = (item.q_outer * work.tokens + token) * SPEC.heads + item.head
-        carried_level = gl.load(extras.carry_lse + own_row, token < item.q_end, float("-inf"))
-    acc, words, peak, total = _sweep(operands, item, row, use, 0, item.blocks, TOP, SPEC)
-    rings.release(operands.q_ring, q_use)
-
-    pv, p = blocks.start_values(operands.v_ring, last_use, acc, words)
-    top, decay = peak, 1.0
-    if SPEC.carry:
-        is_carried = for_values(carried_level, acc) != float("-inf")
-        carried = gl.load(_addresses(carry, item, token, acc), is_carried, 0.0)
-        top = gl.maximum(top, carried_level * LOG2_E)
-    if extras.sinks is not None:
-        sink = gl.load(extras.sinks + item.head).to(gl.float32) * LOG2_E
-        top = gl.maximum(top, sink)
-    if SPEC.carry or extras.sinks is not None:
-        decay = gl.exp2(peak - top)
-        total *= decay
-    if SPEC.carry:
-        carried_weight = gl.exp2(carried_level * LOG2_E - top)
-        total += carried_weight
-    if extras.sinks is not None:
-        total += gl.exp2(sink - top)
-    normaliser, level = finish(top, total)
-    _store_lse(extras, work, item, token, level, SPEC)
-    acc, p = mma_wait(0, deps=[pv, p])
-    rings.release(operands.v_ring, last_use)
-    result = acc * for_values(decay * normaliser, acc)
-    if SPEC.carry:
-        result += carried * for_values(carried_weight * normaliser, acc)
-    return result
-
-
-@jit
-def _in_segments(
-    work: Work,
-    operands: Operands,
-    item: Item,
-    row: gl.tensor,
-    q_use: gl.tensor,
-    use: gl.tensor,
-    extras: Extras,
-    TOP: gl.constexpr,
-    SPEC: gl.constexpr,
-) -> gl.tensor:
-    """Bit for bit what the portable kernel computes with segments."""
-    BLOCKS: gl.constexpr = SPEC.segment // SPEC.keys
-    V_DIM: gl.constexpr = SPEC.v_dim
+def _start_fold(extras: Extras, item: Item, row: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    """The sink alone, as sums, a peak and a total."""
     sink = gl.full([ROWS], float("-inf"), gl.float32, row.type.layout)
     if extras.sinks is not None:
         sink = gl.maximum(sink, gl.load(extras.sinks + item.head).to(gl.float32) * LOG2_E)
     peak, total = segments.from_sink(sink)
-    sums, count = gl.zeros([ROWS, V_DIM], gl.float32, blocks.layout(V_DIM)), gl.cdiv(item.blocks, BLOCKS)
-    for step in range(count):
-        first = (count - 1 - step) * BLOCKS
-        own = gl.minimum(item.blocks - first, BLOCKS)
-        acc, words, own_peak, own_total = _sweep(operands, item, row, use, first * SPEC.keys, own, TOP, SPEC)
-        if first == 0:
-            rings.release(operands.q_ring, q_use)
-        use += own
-        pv, p = blocks.start_values(operands.v_ring, use - 1, acc, words)
-        peak, total, decay, weight = segments.shares(peak, total, own_peak, own_total)
-        sums *= for_values(decay, sums)
-        acc, p = mma_wait(0, deps=[pv, p])
-        rings.release(operands.v_ring, use - 1)
-        sums += acc * for_values(weight, acc)
-    normaliser, level = finish(peak, total)
-    _store_lse(extras, work, item, item.q_first + row, level, SPEC)
-    return sums * for_values(normaliser, sums)
+    V_DIM: gl.constexpr = SPEC.v_dim
+    return gl.zeros([ROWS, V_DIM], gl.float32, blocks.layout(V_DIM)), peak, total
 
 
 @jit
@@ -177,16 +97,42 @@ def consume(
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
+            token = item.q_first + row
+            flat_row = (item.q_outer * work.tokens + token) * SPEC.heads + item.head
+            if SPEC.carry:
+                # Fetched now, since it decides which rows of the carry are read at the end.
+                carried_level = gl.load(extras.carry_lse + flat_row, token < item.q_end, float("-inf"))
             operands = Operands(q_ring, rings.acquire(q_ring, q_use), k_ring, v_ring, extras.scale, extras.tanh_scale)
-            if SPEC.segment:
-                result = _in_segments(work, operands, item, row, q_use, use, extras, PART * ROWS, SPEC)
-            else:
-                result = _in_one_sweep(work, operands, item, row, q_use, use, carry, extras, PART * ROWS, SPEC)
+            folded = _start_fold(extras, item, row, SPEC)
+            state, folded = _sweep(operands, folded, item, row, use, PART * ROWS, SPEC)
+            acc, words, peak, total = state
+            rings.release(q_ring, q_use)
             q_use, use = q_use + SPEC.consumers, use + item.blocks
+
+            pv, p = blocks.start_values(v_ring, use - 1, acc, words)
+            top, decay = peak, 1.0
+            if extras.sinks is not None and not SPEC.invariant:
+                top, total, decay, _ = segments.shares(peak, total, folded[1], folded[2])
+            if SPEC.carry:
+                is_carried = for_values(carried_level, acc) != float("-inf")
+                carried = gl.load(_addresses(carry, item, token, acc), is_carried, 0.0)
+                top, total, again, carried_weight = segments.shares(top, total, carried_level * LOG2_E, 1.0)
+                decay *= again
+            if not SPEC.invariant:
+                normaliser, level = finish(top, total)
+            acc, p = mma_wait(0, deps=[pv, p])
+            rings.release(v_ring, use - 1)
+            if SPEC.invariant:
+                acc, top, total = blocks.fold(folded, acc, peak, total)
+                normaliser, level = finish(top, total)
+            if extras.lse is not None:
+                gl.store(extras.lse + flat_row, level, token < item.q_end)
+            result = acc * for_values(decay * normaliser, acc)
+            if SPEC.carry:
+                result += carried * for_values(carried_weight * normaliser, acc)
             if SPEC.staged:
-                first, narrow = item.q_first + PART * ROWS, result.to(v_ring.buffers.dtype)
+                first, narrow = item.q_first + PART * ROWS, result.to(p.dtype)
                 transfers.write(out.buffers.index(PART), narrow, out.tensor, item.q_outer, item.head, first, item.q_end)
             else:
-                token = item.q_first + row
-                gl.store(_addresses(out, item, token, result), result, for_values(token, result) < item.q_end)
+                gl.store(_addresses(out, item, token, acc), result, for_values(token, acc) < item.q_end)
     tma_store_wait(0)

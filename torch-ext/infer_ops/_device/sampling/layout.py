@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..specs import Constant
+
 CANDIDATES = 1024  # a row's search narrows until at most this many logits are left, which then fit in registers
 MAX_GROUPS = 2048
 GREEDY_BELOW = 1e-20  # logits over a lower temperature might overflow
@@ -41,7 +43,7 @@ class Logits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spec:
+class Spec(Constant):
     """What is known at compile time."""
 
     vocab: int
