@@ -98,6 +98,8 @@ class HeadPages:
 
     def _by_head(self, x: Tensor) -> Tensor:
         """From `[B, T, H, D]` to `[B * Hkv, T, H / Hkv, D]`."""
+        if x.shape[1] == 1:  # a decode step waits for the host, and this is one op
+            return x.reshape(self.rows * self.heads, 1, x.shape[2] // self.heads, x.shape[3])
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2).flatten(0, 1)
 
     def _first_pages(self) -> Tensor:

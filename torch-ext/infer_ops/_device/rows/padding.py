@@ -57,19 +57,27 @@ def move(
     blocks = tl.maximum(tl.cdiv(width, TOKENS), 1)
     row = tl.minimum(block // blocks, batch)
     block -= row * blocks
-    start = _tokens_before(row, lengths, sums, width)
     length = _length(lengths, row, row < batch, width)
+    if PACK and ranks is None:
+        first = block * TOKENS - (width - length if LEFT else 0)
+        if (block > 0) & (row < batch) & ((first >= length) | (first + TOKENS <= 0)):
+            return
 
     token = block * TOKENS + tl.arange(0, TOKENS)
     position = token - (width - length) if LEFT else token
     if ranks is not None:
         position = tl.load(ranks + row.to(tl.int64) * width + token, (row < batch) & (token < width), 0) - 1
-    real = (position >= 0) & (position < length) & (start + position < token_num)
-    place = tl.where(row < batch, start + position, token)
+    real = (position >= 0) & (position < length)
     column = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     padded_at = padded + ((row.to(tl.int64) * row_stride + token.to(tl.int64) * token_stride) * UNIT)[:, None] + column
+    if PACK:  # before the sum, so that the two wait for memory together
+        data = tl.load(padded_at, real[:, None] & (column < FEATURES))
+    start = _tokens_before(row, lengths, sums, width)
+    real &= start + position < token_num
+    place = tl.where(row < batch, start + position, token)
     packed_at = packed + (place.to(tl.int64) * packed_stride * UNIT)[:, None] + column
-    data = tl.load(padded_at if PACK else packed_at, real[:, None] & (column < FEATURES))
+    if not PACK:
+        data = tl.load(packed_at, real[:, None] & (column < FEATURES))
     data = tl.where(real[:, None], data, tl.cast(fill, data.dtype))
     if PACK:
         written = real | ((row == batch) & (token >= start) & (token < token_num))
