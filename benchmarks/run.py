@@ -57,6 +57,7 @@ def main() -> None:
     ops = kernels.get_local_kernel(args.build)
     args.out.mkdir(parents=True, exist_ok=True)
     for name in args.suites or NAMES:
+        torch.cuda.empty_cache()
         torch.manual_seed(0)
         title = (SUITES[name] if name in SUITES else PAGES[name]).__doc__ or name
         body = run_suite(ops, name, title, args.out) if name in SUITES else PAGES[name](ops)

@@ -65,6 +65,13 @@ def test_rows_without_keys_and_masks(ops, device, splits):
     batch.check(result, each=lambda _, queries, keys: {"visible": mask[:queries, :keys]})
 
 
+def test_keys_that_a_mask_hides_change_no_bit(ops, device):
+    batch = Batch(device, [(1, 1100)], (2, 1), (16, 16), FP32)
+    (q,), (k,), (v,), mask = batch.q, batch.k, batch.v, torch.arange(1100, device=device)[None] < 1001
+    results = (ops.attention(q, k[:n], v[:n], mask=mask[:, :n], return_lse=True, **SAME) for n in (1001, 1100))
+    assert_equal(*results)
+
+
 def test_a_tree_is_refused(ops):
     q = torch.zeros(2, 1, 16)
     with pytest.raises(NotImplementedError, match="batch_invariant cannot serve a tree_mask"):

@@ -114,12 +114,56 @@ def test_an_offloaded_cache_over_two_turns(ops, family, kind):
     for _ in range(2):
         out = run(ops, model, inputs, max_new_tokens=7, prefill_chunk_size=4, **{CACHE: cache}, **speculation(kind))
         assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=7))
-        assert out[CACHE] is cache and cache.host_bytes and cache.get_seq_length() == out.sequences.shape[1] - 1
+        assert out[CACHE] is cache and cache.host_bytes
+        assert 1 <= out.sequences.shape[1] - cache.get_seq_length() <= (1 if kind == "plain" else 4)
         assert kind != "assistant" or out.stats.accepted > 0
         inputs = {
             "input_ids": out.sequences,
             "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 7), value=1),
         }
+
+
+def continued(ops, model, cache, text, mask):
+    """Asserts that a turn which continues `text` over the cache gives the tokens of one without it."""
+    ids = torch.cat([text, torch.full((len(text), 6), 5)], 1)
+    inputs = {"input_ids": ids, "attention_mask": torch.nn.functional.pad(mask, (0, ids.shape[1] - 9), value=1)}
+    ours = run(ops, model, inputs, max_new_tokens=5, **{CACHE: cache}).sequences
+    assert torch.equal(ours, model.generate(**inputs, max_new_tokens=5))
+
+
+@pytest.mark.parametrize("budget, kind", [(None, "plain"), (None, "assistant"), (99, "plain")])
+def test_a_second_turn_after_rows_ended_unevenly(ops, budget, kind):
+    model, inputs = models.tiny("llama", "cpu"), prompts()
+    cache = ops.hf.OffloadedCache(model.config) if budget is None else ops.hf.CompressedCache(model.config, budget)
+    ending = {"eos_token_id": int(model.generate(**inputs, max_new_tokens=2)[0, -1]), "pad_token_id": 0}
+    text = run(ops, model, inputs, max_new_tokens=9, **ending, **{CACHE: cache}, **speculation(kind)).sequences
+    assert text[0, -4:].eq(0).all() and text[:, -1].any()
+    continued(ops, model, cache, text, inputs["attention_mask"])
+
+
+def test_a_second_turn_after_a_cancelled_one(ops):
+    model, inputs, seen = models.tiny("llama", "cpu"), prompts(), []
+
+    def cancel(ids, scores):
+        seen[:] = [ids]
+        if ids.shape[1] == 11:
+            raise InterruptedError
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    cache, options = ops.hf.OffloadedCache(model.config), {"assistant_model": model, "stopping_criteria": [cancel]}
+    with pytest.raises(InterruptedError):
+        run(ops, model, inputs, max_new_tokens=9, **{CACHE: cache}, **options)
+    continued(ops, model, cache, seen[0], inputs["attention_mask"])
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    "options", [{"eos_token_id": -1}, {"suppress_tokens": [], "begin_suppress_tokens": []}], ids=str
+)
+def test_options_that_turn_something_off(ops, options):
+    model, inputs = models.tiny("llama", "cpu"), prompts()
+    out = run(ops, model, inputs, max_new_tokens=10, **options, **speculation("lookup"))
+    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=10))
 
 
 def test_a_compressed_cache(ops):

@@ -9,7 +9,7 @@ from .._problem import Problem
 from .logits import Rows
 from .sequences import Sequence, sequences
 
-KEY_BLOCK = 2048
+KEY_BLOCK, INVARIANT_BLOCK = 2048, 512
 LOGITS_PER_BLOCK = 2**21
 FLOOR = -1e38  # a finite start for the running maximum: hidden keys then weigh exp(-inf), not exp(nan)
 
@@ -33,16 +33,18 @@ def _attend_rows(problem: Problem, sequence: Sequence, rows: Rows) -> None:
 
     for low, high, cached in _blocks(problem, sequence, rows):
         k, v = _cached(problem, sequence, low, high) if cached else _fresh(problem, sequence, low, high)
-        if problem.batch_invariant:  # the rounding of a product may depend on its operands' strides and alignment
-            q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-        logits = (q @ k.permute(1, 2, 0)).view(heads, rows.count, -1)
+        if problem.batch_invariant:
+            q, k = q.clone(memory_format=torch.contiguous_format), _whole_block(k, 0, 0.0)
+        logits = (q @ k.permute(1, 2, 0)).view(heads, rows.count, -1)[..., : high - low].contiguous()
         logits *= problem.scale * (_scale(problem.k_factor, problem.k_scale, heads) if cached else 1.0)
         logits, seen = rows.finish(logits, low, high, cached)
         if seen is not None:
             v = torch.where(seen[..., None], v, 0.0)
+        if problem.batch_invariant:
+            logits, v = _whole_block(logits, 2, -torch.inf), _whole_block(v, 0, 0.0)
         new_peak = torch.maximum(peak, logits.amax(-1, keepdim=True))
         weights, decay = logits.sub_(new_peak).exp_(), (peak - new_peak).exp()
-        update = (weights.view(kv_heads, -1, high - low) @ v.transpose(0, 1)).view_as(acc)
+        update = (weights.view(kv_heads, -1, len(v)) @ v.transpose(0, 1)).view_as(acc)
         acc = acc * decay + (update * _scale(problem.v_factor, problem.v_scale, heads) if cached else update)
         peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
 
@@ -59,6 +61,13 @@ def _attend_rows(problem: Problem, sequence: Sequence, rows: Rows) -> None:
         problem.lse[rows.place] = (peak + total.log())[..., 0].T
 
 
+def _whole_block(tensor: Tensor, dim: int, fill: float) -> Tensor:
+    """A new tensor with a whole block of keys: how sums round depends on their length, strides and alignment."""
+    whole = tensor.new_full((*tensor.shape[:dim], INVARIANT_BLOCK, *tensor.shape[dim + 1 :]), fill)
+    whole.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+    return whole
+
+
 def _other_results(problem: Problem, sequence: Sequence, rows: Rows) -> Iterator[tuple[Tensor, Tensor | float]]:
     """The LSE and the output of each finished result that joins the softmax."""
     if problem.sinks is not None and sequence.id is not None:
@@ -69,10 +78,11 @@ def _other_results(problem: Problem, sequence: Sequence, rows: Rows) -> Iterator
 
 def _blocks(problem: Problem, sequence: Sequence, rows: Rows) -> Iterator[tuple[int, int, bool]]:
     parts = (0, sequence.cached, True, problem.skip_cached), (sequence.cached, sequence.keys, False, problem.skip_fresh)
+    size = INVARIANT_BLOCK if problem.batch_invariant else KEY_BLOCK
     for start, end, cached, skipped in parts:
         end = 0 if skipped else min(end, rows.high)
-        for low in range(max(start, rows.low), end, KEY_BLOCK):
-            yield low, min(low + KEY_BLOCK, end), cached
+        for low in range(max(start, rows.low), end, size):
+            yield low, min(low + size, end), cached
 
 
 def _cached(problem: Problem, sequence: Sequence, low: int, high: int) -> tuple[Tensor, Tensor]:

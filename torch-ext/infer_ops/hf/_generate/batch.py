@@ -69,7 +69,7 @@ class Batch:
 
     def append(self, tokens: Tensor) -> Tensor:
         """Adds `[B, n]` tokens, padded with -1, up to each row's end. Returns them with -1 for those past it."""
-        is_eos = (tokens[..., None] == self.eos).any(2).long()
+        is_eos = ((tokens[..., None] == self.eos).any(2) & (tokens >= 0)).long()  # some pass an EOS of -1 for none
         tokens = tokens.masked_fill(self.done[:, None] | (is_eos.cumsum(1) > is_eos), -1)
         self.tokens.scatter_(1, self.span(0, tokens.shape[1]), tokens)
         self.lengths += (tokens >= 0).sum(1)

@@ -65,7 +65,12 @@ def generate(
     prompt = inputs.read_prompt(input_ids, model_kwargs, device)
 
     batch, last = Batch(prompt, settings), max(prompt.lengths) + settings.max_new - 2
-    target = CachedModel(model, prompt, last, cache, settings.drafts) if cache else PagedModel(model, prompt, last)
+    transcript = Transcript(input_ids, settings, streamer, batch.done)
+    target: PagedModel | CachedModel
+    if cache:
+        target = CachedModel(model, prompt, last, cache, settings.drafts, transcript.sequences)
+    else:
+        target = PagedModel(model, prompt, last)
     models: list[PagedModel | CachedModel] = [target]
     draft: Callable[[], Tensor] | None = None
     if assistant_model is not None:
@@ -82,14 +87,13 @@ def generate(
         return Replayer(functools.partial(step, target, batch, draft), device, may_capture)
 
     room, steps, replays = FIRST_ROOM, 0, 0
-    advance, transcript = make_room(room), Transcript(input_ids, settings, streamer, batch.done)
+    advance = make_room(room)
     logits, *_ = (each.prefill(settings.chunk) for each in models)
     transcript.extend(batch.start(logits))
     while not transcript.is_finished:
         if transcript.furthest > room:
             advance = make_room(room := max(2 * room, transcript.furthest))
         transcript.extend(advance())
-        target.rewind(transcript.released)
         steps, replays = steps + 1, replays + (advance.graph is not None)
 
     if streamer is not None:

@@ -67,9 +67,6 @@ class PagedModel:
         state = Pass(self.pages, self.pages.slots(rows, positions), (positions[:, -1] + 1).int())
         return self._run(state, tokens, positions, tokens.shape[1])
 
-    def rewind(self, new_tokens: int) -> None:
-        """Rejected drafts need no removal: the next step writes over them."""
-
     @property
     def kv_bytes(self) -> int:
         return self.pages.nbytes
@@ -106,13 +103,14 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes the new tokens as `[B, heads, T, dim]`, and returns `[B, T, heads, dim]`."""
+    if (state := _current.get(None)) is None:
+        refuse("other threads running the same model while it does, except through it")
     if dropout:
         refuse(f"attention dropout ({dropout}): call model.eval()")
     for name, other in (others | {"a mask of their own": attention_mask}).items():
         if isinstance(other, Tensor) and name not in ("position_ids", "cache_position"):
             refuse(f"models that pass {name} to their attention")
 
-    state = _current.get()
     # Under autocast, rotary embedding leaves the queries and keys in fp32.
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     k_cache, v_cache = state.pages.layer(state.layers, k, v)

@@ -13,7 +13,8 @@ THEIR_ASSISTANT_TOKENS, ASSISTANT_TOKENS = 20, 5
 # Options that the loop lacks, each with the values besides None that turn it off.
 LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "bad_words_ids", "sequence_bias"), ()),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"), ()),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), ([],)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "compile_config", "cache_config"), ()),
     **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight", "speculation_type", "max_cache_len"), ()),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), (0,)),
@@ -35,6 +36,11 @@ REPLACED = {
     "TopKLogitsWarper": ("top_k", "top_k"),
     "TopPLogitsWarper": ("top_p", "top_p"),
     "MinPLogitsWarper": ("min_p", "min_p"),
+}
+# Those that a config with an empty list makes, and where they keep it.
+SUPPRESSING = {
+    "SuppressTokensLogitsProcessor": "suppress_tokens",
+    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
 }
 
 
@@ -91,6 +97,8 @@ def _refuse_processors(config: Any, processors: list[Any]) -> None:
     remaining = dict(REPLACED)
     for processor in processors:
         name = getattr(processor, "__name__", type(processor).__name__)
+        if name in SUPPRESSING and not getattr(processor, SUPPRESSING[name]).numel():
+            continue
         if name == "PrefixConstrainedLogitsProcessor":
             refuse("prefix_allowed_tokens_fn")
         option, attribute = remaining.pop(name, ("", ""))
