@@ -99,6 +99,15 @@ def tiles(ops):
     dense(ops, 300, FP16)
 
 
+def narrow(ops):
+    """Keys and values whose blocks differ in width, on Hopper's asynchronous products."""
+    for dims in (32, 16), (16, 64), (128, 32), (80, 80), (96, 40), (40, 32):
+        paged(ops, 64, dims)
+    paged(ops, 16, (32, 32), mask=empty(16, 1024, dtype=torch.bool))
+    paged(ops, 64, (96, 96), kv_dtype=E4M3)
+    extend(ops, 64, (80, 24))
+
+
 def sampling(ops):
     target, drafts, each = empty(2, 3, 151936), index(2, 2), empty(2, dtype=FP32)
     history = {"prompt_tokens": index(2, 9), "output_tokens": index(2, 9), "repetition_penalty": each}
@@ -199,13 +208,14 @@ def main(build, card, check):
         warnings.simplefilter("always")
         if check == "unknown_triton":
             offline.triton.__version__ = "4.0.0"
-        {f.__name__: f for f in (quick, tiles, features, sampling, compression)}.get(check, sweep)(ops)
+        {f.__name__: f for f in (quick, tiles, narrow, features, sampling, compression)}.get(check, sweep)(ops)
     report = []
     for launch in {launch.variant: launch for launch in launches}.values():
         json.dumps([value for name, value in launch.bound[0].items() if name.isupper()])  # as for a hook on the JIT
         entry = {"kernel": launch.name, "tiles": str(launch.bound[0].get("TILES")), "limit": offline.CARDS[card][2]}
         if check not in ("sweep", "unknown_triton"):
-            entry["shared"] = launch.compile().metadata.shared
+            compiled = launch.compile()
+            entry |= {"shared": compiled.metadata.shared, "mixed": offline.mixed_swizzles(compiled.asm.get("ptx", ""))}
         report.append(entry)
     print(json.dumps({"variants": report, "warnings": [str(warning.message) for warning in caught]}))
 

@@ -1,6 +1,8 @@
 """Compiles the kernels that calls would launch, for a card that is not there. It needs Triton's interpreter off."""
 
+import collections
 import importlib
+import re
 from contextlib import contextmanager
 from unittest import mock
 
@@ -39,6 +41,14 @@ class Launch:
             self.kernel, signature, constants, attributes
         )
         return triton.compile(source, target=self.target, options=options.__dict__)
+
+
+def mixed_swizzles(ptx):
+    """How many addresses in shared memory serve products in two layouts. ptxas 12.8 miscompiles the second of them."""
+    modes = collections.defaultdict(set)
+    for register, constant in re.findall(r"(?:or\.b64|add\.s64)\s+%rd\d+, (%rd\d+), (-?\d{19});", ptx):
+        modes[register].add(int(constant) >> 62 & 3)
+    return sum(len(each) > 1 for each in modes.values())
 
 
 @contextmanager

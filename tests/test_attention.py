@@ -45,6 +45,14 @@ def test_head_dims(ops, device, dims, queries):
     batch.check(batch.paged(ops, causal=True), causal=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("qk_dim", [16, 32, 48, 80, 128])
+@pytest.mark.parametrize("v_dim", [16, 32, 64])
+def test_keys_and_values_of_different_widths_in_tall_tiles(ops, qk_dim, v_dim):
+    batch = Batch(torch.device("cuda"), [(90, 45), (90, 400)], dims=(qk_dim, v_dim))
+    batch.check(batch.padded(ops, causal=True), causal=True)
+
+
 @pytest.mark.parametrize("queries", [1, 5])
 @pytest.mark.parametrize("dims", [(576, 512), (96, 48)], ids=str)
 def test_values_that_are_a_view_of_the_keys(ops, device, queries, dims):

@@ -25,6 +25,7 @@ def count(report):
 def assert_fits(report):
     assert report["variants"]
     assert [variant for variant in report["variants"] if variant["shared"] > variant["limit"]] == []
+    assert [variant for variant in report["variants"] if variant["mixed"]] == []
 
 
 def test_each_family_compiles_for_hopper(build_dir):
@@ -40,6 +41,12 @@ def test_matrix(build_dir, card, check):
     report = run(build_dir, card, check)
     assert_fits(report)
     assert ("hopper.kernel.attend" in count(report)) == (card == "sm_90" and check in ("tiles", "features"))
+
+
+@pytest.mark.compile_matrix
+@pytest.mark.parametrize("card", ["sm_90", "sm_100"])
+def test_narrow_heads(build_dir, card):
+    assert_fits(run(build_dir, card, "narrow"))
 
 
 def test_lengths_and_batch_sizes_fork_no_variants(build_dir):

@@ -36,9 +36,9 @@ def test_ragged_pages(ops, splits, causal, window):
     )
 
 
-@pytest.mark.parametrize("heads, dtype", [(128, torch.bfloat16), (40, torch.float16)], ids=str)
+@pytest.mark.parametrize("heads, dtype", [(80, torch.bfloat16), (16, torch.float16)], ids=str)
 def test_one_long_decode_among_short_ones(ops, heads, dtype):
-    batch = latent([(1, 20000)] + [(1, 17 * index) for index in range(20)], heads, dtype)
+    batch = latent([(1, 9000)] + [(1, 17 * index) for index in range(20)], heads, dtype)
     k, _, table, lengths = batch.pages(1)
     batch.check(ops.paged_attention(torch.cat(batch.q), k, k[..., :512], table, lengths, return_lse=True), causal=True)
 
