@@ -109,7 +109,7 @@ def offloaded_cache(ops: Any) -> str:
         assert torch.cosine_similarity(logits, theirs) > 0.98, "the caches' logits disagree"
 
     # Several tokens in a row, since the last layer of one prefetches for the next.
-    times = timing.wall({name: functools.partial(_repeat, step, 4) for name, step in steps.items()}, 3)
+    times = timing.wall({name: functools.partial(_repeat, step, 4) for name, step in steps.items()}, 21)
     first = next(iter(times.values()))
     rows = [[name, f"{ms / 4:.0f}", f"{ms / first:.2f}"] for name, ms in times.items()]
     return markdown([["Cache", "ms a token", "Over transformers'"], *rows])

@@ -86,8 +86,12 @@ def sharded_attention(
 
 def _exchange(own: Tensor, ranks: int, group: Any) -> Tensor:
     """Every rank's tensor, stacked."""
-    everyone = own.new_empty(ranks * own.numel())
-    if own.numel():
+    everyone = own.new_zeros(ranks * own.numel())
+    if own.numel() and torch.compiler.is_compiling():
+        # Compiled, a gather becomes the coalesced kind, on which gloo crashes with GPU tensors. A sum does the same.
+        everyone.view(ranks, -1)[dist.get_rank(group)] = own.flatten()
+        dist.all_reduce(everyone, group=group)
+    elif own.numel():
         dist.all_gather_into_tensor(everyone, own.flatten(), group=group)
     return everyone.view(ranks, *own.shape)
 
