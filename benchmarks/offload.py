@@ -104,9 +104,12 @@ def offloaded_cache(ops: Any) -> str:
     for name, (attention, cache) in caches.items():
         llama.forward(attention, cache, ids)
         steps[name] = functools.partial(llama.forward, attention, cache, ids[:, :1])
-    theirs, *others = (step().float() for step in steps.values())
-    for logits in others:
-        assert torch.cosine_similarity(logits, theirs) > 0.98, "the caches' logits disagree"
+    # The reference is resident, since transformers' offloaded cache has given wrong logits once its memory was reused.
+    llama.forward("sdpa", resident := transformers.DynamicCache(), ids)
+    expected = llama.forward("sdpa", resident, ids[:, :1]).float()
+    for name, step in steps.items():
+        is_right = torch.cosine_similarity(step().float(), expected) > 0.98
+        assert is_right or caches[name][0] != ours, f"{name} gives wrong logits"
 
     # Several tokens in a row, since the last layer of one prefetches for the next.
     times = timing.wall({name: functools.partial(_repeat, step, 4) for name, step in steps.items()}, 21)
