@@ -100,7 +100,7 @@ def tiles(ops):
 
 
 def narrow(ops):
-    """Keys and values whose blocks differ in width, on Hopper's asynchronous products."""
+    """Keys and values whose blocks differ in width, on the asynchronous products of sm_90 and sm_100."""
     for dims in (32, 16), (16, 64), (128, 32), (80, 80), (96, 40), (40, 32):
         paged(ops, 64, dims)
     paged(ops, 16, (32, 32), mask=empty(16, 1024, dtype=torch.bool))

@@ -62,9 +62,9 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
         # Few rows wait on memory. Several small programs on a core hide that better than one with a deep pipeline.
         keys, lookahead = 4 * rows, 1 + fp8
     keys = most_keys or keys
-    if card.arch == 90 and rows >= 64 and min(qk_main, qk_rest or 64, v_block) < 64:
-        # ptxas 12.8 miscompiles wgmma on blocks that take turns in one buffer with different swizzles. Blocks have the
-        # same swizzle if they are equally wide, or all at least 64 columns.
+    if 90 <= card.arch < 120 and rows >= 64 and min(qk_main, qk_rest or 64, v_block) < 64:
+        # ptxas 12.8 miscompiles wgmma on blocks that take turns in one buffer with different swizzles, and tcgen05
+        # describes its blocks alike. They have the same swizzle if they are equally wide, or all at least 64 columns.
         least = min(max(power_of_two(qk_dim), v_block), 64)
         qk_main, qk_rest, v_block = *_cover(ceil_div(qk_dim, least) * least), max(v_block, least)
     if 100 <= card.arch < 120 and qk_rest:
