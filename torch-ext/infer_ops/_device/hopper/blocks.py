@@ -22,7 +22,7 @@ class Operands(NamedTuple):
 
 
 @constexpr_function
-def layout(columns: int) -> Any:
+def layout(columns: int) -> gl.NVMMADistributedLayout:
     """Of a warpgroup's product."""
     return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
