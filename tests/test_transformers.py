@@ -105,8 +105,18 @@ def test_caches(registered, family, kind, cache, problems):
 @pytest.mark.parametrize("kind", ["none", "left"])
 @pytest.mark.filterwarnings("ignore:.*static cache")
 def test_a_static_cache_by_repo_name(by_repo, kind):
-    """transformers 5.27 tells a kernel how full the cache is only if its name has "flash" in it."""
-    compare(models.tiny("gemma2", "cpu"), f"{by_repo}:flash2", generation(padding(kind), cache_implementation="static"))
+    """Without padding, transformers tells a kernel how full the cache is only if its name has "flash" in it.
+
+    5.18 to 5.20 do not tell it even then, so all that we can do is to warn.
+    """
+    model, name = models.tiny("gemma2", "cpu"), f"{by_repo}:flash2"
+    run = generation(padding(kind), cache_implementation="static")
+    if kind == "none" and transformers.__version__.startswith(("5.18.", "5.19.", "5.20.")):
+        model.set_attn_implementation(name, allow_all_kernels=True)
+        with pytest.warns(UserWarning, match="static cache"):
+            run(model)
+    else:
+        compare(model, name, run)
 
 
 def test_a_static_cache_of_unknown_length_warns(by_repo):

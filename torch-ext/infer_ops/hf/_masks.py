@@ -27,6 +27,10 @@ class Visibility(NamedTuple):
         """`generate` hands a prepared mask back to the model, which takes one of two dimensions for padding."""
         return 4
 
+    def contiguous(self) -> "Visibility":
+        """On transformers 5.18 to 5.23, `generate` calls this on whatever mask it prepared for a static cache."""
+        return self
+
 
 def describe_mask(
     batch_size: int,
