@@ -1,6 +1,7 @@
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/infer-ops
 WORKERS ?= 2
+OLDEST_PYTHON := 3.10
 NEWEST_TRITON := 3.9.0
 BUILDER_VERSION := 0.16.2
 ACTIONLINT_VERSION := 1.7.12
@@ -13,11 +14,13 @@ BUILDER_DIR := $(CACHE)/kernel-builder-$(BUILDER_VERSION)
 BUILDER ?= $(BUILDER_DIR)/bin/kernel-builder
 ACTIONLINT_DIR := $(CACHE)/actionlint-$(ACTIONLINT_VERSION)
 ACTIONLINT ?= $(ACTIONLINT_DIR)/bin/actionlint
+CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.toml)=$(CURDIR)/build"
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
-.PHONY: build venv demo bench test test-compile test-kernels-ci lint api check-builder check-flake check-workflows publish
+.PHONY: build venv demo bench test test-compile test-kernels-ci test-oldest-python lint api
+.PHONY: check-builder check-flake check-workflows publish
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
 	$(BUILD_PY) tools/build.py
@@ -42,6 +45,14 @@ test-kernels-ci: $(ENV) build
 	stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && cp -R build.toml tests "$$stage" && \
 	python=$$($(PY) -c 'import sys; print(sys.executable)') && cd "$$stage" && \
 	$(USE_BUILD) "$$python" -m pytest tests -m kernels_ci --session-timeout 60 $(ARGS)
+
+# pip picks older releases there, transformers among them, and Triton reads annotations differently.
+test-oldest-python:
+	@command -v micromamba >/dev/null || { echo "test-oldest-python needs micromamba" >&2; exit 1; }
+	stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && \
+	$(CONDA_CREATE) --prefix "$$stage/env" python=$(OLDEST_PYTHON) pip && \
+	"$$stage/env/bin/python" -m pip install --quiet -r requirements-dev.txt && \
+	$(MAKE) test PY="$$stage/env/bin/python"
 
 lint: $(ENV)
 	$(PY) -m ruff check .
@@ -85,4 +96,4 @@ $(BUILDER_DIR)/bin/kernel-builder:
 
 $(ACTIONLINT_DIR)/bin/actionlint:
 	@command -v micromamba >/dev/null || { echo "check-workflows needs micromamba, or ACTIONLINT=/path/to/actionlint" >&2; exit 1; }
-	micromamba create --quiet --yes --prefix "$(ACTIONLINT_DIR)" --override-channels --channel conda-forge actionlint=$(ACTIONLINT_VERSION) shellcheck
+	$(CONDA_CREATE) --prefix "$(ACTIONLINT_DIR)" actionlint=$(ACTIONLINT_VERSION) shellcheck
