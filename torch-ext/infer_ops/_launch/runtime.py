@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._device.specs import Fp8, View
 from .._tuning import Card
+from . import interpreter
 
 INTERPRETER = Card(arch=0, cores=4, shared_bytes=101_376, interpreted=True)
 
@@ -78,8 +79,10 @@ def launch(
     """
     if programs == 0:
         return
-    index = device.index  # None for the interpreter's CPU
-    if index is not None and index != torch._C._cuda_getDevice():
+    index = device.index
+    if index is None:  # the CPU
+        interpreter.mend()
+    elif index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, programs, device, *arguments, variant=variant, **options)
     tape = recorder.tape
