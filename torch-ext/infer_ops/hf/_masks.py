@@ -21,11 +21,8 @@ class Visibility(NamedTuple):
     cu_seqlens: Tensor | None = None  # over the flattened batch, for queries and keys alike
     mask: Tensor | None = None
     ends: Tensor | None = None  # with kv_starts, where the padding on the right begins; not an argument
-
-    @property
-    def ndim(self) -> int:
-        """`generate` hands a prepared mask back to the model, which takes one of two dimensions for padding."""
-        return 4
+    # `generate` hands a prepared mask back to the model, which takes one of two dimensions for padding.
+    ndim: int = 4  # not an argument; a field, since torch 2.10 cannot compile a property here
 
     def contiguous(self) -> "Visibility":
         """On transformers 5.18 to 5.23, `generate` calls this on whatever mask it prepared for a static cache."""
