@@ -1,7 +1,9 @@
 """A call that is like an earlier one repeats its launches. It must start exactly what a first call would."""
 
+import gc
 import importlib
 import types
+import weakref
 
 import pytest
 import torch
@@ -47,6 +49,16 @@ def card(ops, replay, monkeypatch):
 def decode(batch=3, dtype=torch.float16):
     k, v = torch.zeros(2, 9, 16, 2, 32, dtype=dtype)
     return torch.zeros(batch, 4, 32, dtype=dtype), k, v, ints([[0] * 999] * batch, "cpu"), ints([5] * batch, "cpu")
+
+
+def test_a_kernel_that_is_started_directly_outlives_tritons_cache(replay):
+    pytest.importorskip("triton")
+    compiled = type("Compiled", (), {"run": print, "function": 0, "packed_metadata": ()})()
+    reference = weakref.ref(compiled)
+    replay.runtime.starter(compiled)
+    del compiled
+    gc.collect()
+    assert reference() is not None
 
 
 def test_a_repeat_has_the_arguments_of_a_first_call(ops, replay, card):

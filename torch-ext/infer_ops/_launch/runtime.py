@@ -47,6 +47,7 @@ class _Recorder(threading.local):
 
 recorder = _Recorder()
 _variants: dict[Any, Any] = {}
+_loaded: dict[int, Any] = {}  # from 3.8 on, Triton unloads a compiled kernel that nothing refers to
 
 
 @contextlib.contextmanager
@@ -102,6 +103,7 @@ def starter(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """What starts a compiled kernel, and what that takes between the stream and the kernel's own arguments."""
     import triton
 
+    _loaded[id(compiled)] = compiled
     launcher, rest = compiled.run, (compiled.packed_metadata, None, None, None)
     # On this release, the C function's wrapper only adds scratch memory.
     is_known = triton.__version__.startswith("3.6.") and hasattr(launcher, "launch_pdl")
