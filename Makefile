@@ -2,6 +2,7 @@ PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/infer-ops
 WORKERS ?= 2
 OLDEST_PYTHON := 3.10
+OLDEST_TORCH := 2.10.0
 NEWEST_TRITON := 3.9.0
 BUILDER_VERSION := 0.16.2
 ACTIONLINT_VERSION := 1.7.12
@@ -19,7 +20,7 @@ USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.to
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
-.PHONY: build venv demo bench test test-compile test-kernels-ci test-oldest-python lint api
+.PHONY: build venv demo bench test test-compile test-kernels-ci test-oldest lint api
 .PHONY: check-builder check-flake check-workflows publish
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
@@ -36,9 +37,10 @@ bench: $(ENV) build
 test: $(ENV)
 	$(PY) -m pytest -n $(WORKERS) -m "not compile_matrix" $(ARGS)
 
+# kernels_ci takes the kernels through the newest Triton's interpreter as well.
 test-compile: $(ENV) $(TRITON_DIR)
 	$(PY) -m pytest -n $(WORKERS) -m compile_matrix $(ARGS)
-	PYTHONPATH="$(TRITON_DIR)" $(PY) -m pytest -n $(WORKERS) -m compile_matrix $(ARGS)
+	PYTHONPATH="$(TRITON_DIR)" $(PY) -m pytest -n $(WORKERS) -m "compile_matrix or kernels_ci" $(ARGS)
 
 # As `nix run .#ci-test` does it: with the build, build.toml and the tests, and nothing else of the checkout.
 test-kernels-ci: $(ENV) build
@@ -46,12 +48,13 @@ test-kernels-ci: $(ENV) build
 	python=$$($(PY) -c 'import sys; print(sys.executable)') && cd "$$stage" && \
 	$(USE_BUILD) "$$python" -m pytest tests -m kernels_ci --session-timeout 60 $(ARGS)
 
-# pip picks older releases there, transformers among them, and Triton reads annotations differently.
-test-oldest-python:
-	@command -v micromamba >/dev/null || { echo "test-oldest-python needs micromamba" >&2; exit 1; }
+# On the oldest Python and torch that the package takes. pip picks an older transformers there too.
+test-oldest:
+	@command -v micromamba >/dev/null || { echo "test-oldest needs micromamba" >&2; exit 1; }
 	stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && \
 	$(CONDA_CREATE) --prefix "$$stage/env" python=$(OLDEST_PYTHON) pip && \
-	"$$stage/env/bin/python" -m pip install --quiet -r requirements-dev.txt && \
+	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' requirements-dev.txt >"$$stage/requirements.txt" && \
+	"$$stage/env/bin/python" -m pip install --quiet -r "$$stage/requirements.txt" && \
 	$(MAKE) test PY="$$stage/env/bin/python"
 
 lint: $(ENV)
