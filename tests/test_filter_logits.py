@@ -30,8 +30,9 @@ MIXED = {
 }
 
 
-@pytest.mark.kernels_ci
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.kernels_ci)], ids=str
+)
 def test_options_for_each_row(ops, device, dtype):
     check(ops, randn(device, 7, 5003).to(dtype), **MIXED)
 
