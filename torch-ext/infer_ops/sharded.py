@@ -86,13 +86,15 @@ def sharded_attention(
 
 def _exchange(own: Tensor, ranks: int, group: Any) -> Tensor:
     """Every rank's tensor, stacked."""
-    everyone = own.new_zeros(ranks * own.numel())
     if own.numel() and torch.compiler.is_compiling():
         # Compiled, a gather becomes the coalesced kind, on which gloo crashes with GPU tensors. A sum does the same.
+        everyone = own.new_zeros(ranks * own.numel())
         everyone.view(ranks, -1)[dist.get_rank(group)] = own.flatten()
         dist.all_reduce(everyone, group=group)
-    elif own.numel():
-        dist.all_gather_into_tensor(everyone, own.flatten(), group=group)
+    else:
+        everyone = own.new_empty(ranks * own.numel())
+        if own.numel():
+            dist.all_gather_into_tensor(everyone, own.flatten(), group=group)
     return everyone.view(ranks, *own.shape)
 
 
