@@ -107,15 +107,19 @@ def offloaded_cache(ops: Any) -> str:
     # The reference is resident, since transformers' offloaded cache has given wrong logits once its memory was reused.
     llama.forward("sdpa", resident := transformers.DynamicCache(), ids)
     expected = llama.forward("sdpa", resident, ids[:, :1]).float()
+    faults = ""
     for name, step in steps.items():
-        is_right = torch.cosine_similarity(step().float(), expected) > 0.98
-        assert is_right or caches[name][0] != ours, f"{name} gives wrong logits"
+        cosine = float(torch.cosine_similarity(step().float(), expected))
+        if not cosine > 0.98:
+            fault = f"{name} gave wrong logits: their cosine with a resident cache's is {cosine:.3f}"
+            assert caches[name][0] != ours, fault
+            faults += f"\n- {fault}.\n"
 
     # Several tokens in a row, since the last layer of one prefetches for the next.
     times = timing.wall({name: functools.partial(_repeat, step, 4) for name, step in steps.items()}, 21)
     first = next(iter(times.values()))
     rows = [[name, f"{ms / 4:.0f}", f"{ms / first:.2f}"] for name, ms in times.items()]
-    return markdown([["Cache", "ms a token", "Over transformers'"], *rows])
+    return markdown([["Cache", "ms a token", "Over transformers'"], *rows]) + faults
 
 
 def _repeat(call: Call, count: int) -> None:
