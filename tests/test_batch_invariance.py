@@ -1,5 +1,9 @@
 """`batch_invariant=True`: a row's bits depend on its own query, keys and values, and on nothing else."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -47,6 +51,17 @@ def test_layouts_chunks_neighbours_and_splits(ops, device, case):
     ]:
         result = getattr(step(batch, first, end, others), layout)(ops, out_dtype=FP32, **extra, **SAME, **options)
         assert_equal(first_rows(result, end - first), [x[first:end] for x in whole])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX2")
+def test_the_interpreter_keeps_the_bits_where_blas_does_not(repo_id):
+    """OpenBLAS's kernel for Haswell, which it also picks on AMD's CPUs, rounds a row by its place in the matrix."""
+    pytest.importorskip("triton")
+    test = f"{__file__}::test_layouts_chunks_neighbours_and_splits[interpreter-plain]"
+    environment = os.environ | {"OPENBLAS_CORETYPE": "Haswell"}
+    done = subprocess.run([sys.executable, "-m", "pytest", test], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
 
 
 def test_the_default_does_depend_on_the_splits(ops, device):
