@@ -28,7 +28,7 @@ def cache_page(ops, monkeypatch):
         monkeypatch.setattr(llama, "forward", spoil)
         return offload.offloaded_cache(ops)
 
-    model, forward, resident = models.tiny("llama", "cpu").requires_grad_(False), llama.forward, Peer.__base__
+    model, forward, resident = models.tiny("llama", "cpu"), llama.forward, transformers.DynamicCache
     monkeypatch.setattr(llama, "model", lambda: model)
     monkeypatch.setattr(llama, "prompt", lambda _: torch.arange(1, 21)[None])
     monkeypatch.setattr(timing, "wall", lambda calls, _: dict.fromkeys(calls, 1.0))
