@@ -68,11 +68,14 @@ def hopper(ops):
 
 
 def invariant(ops):
-    """Split, planned and whole, and on Hopper its kernel."""
+    """Split, planned and whole, and on Hopper its kernels."""
     for queries, options in (1, {"width": 999}), (1, {"width": 9999, "batch": 99}), (64, {"sinks": empty(8)}):
         paged(ops, queries, batch_invariant=True, **options)
     paged(ops, 64, (256, 256), batch_invariant=True, window=9)
     paged(ops, 8, (576, 512), kv_dtype=E4M3, shared=True, batch_invariant=True)
+    q, k, latent = empty(300, 8, 128), empty(300, 2, 128), empty(999, 1, 576)
+    ops.attention(q, k, k, causal=True, window=200, softcap=9.0, batch_invariant=True)
+    ops.attention(empty(1, 16, 576), latent, latent[..., :512], batch_invariant=True)
 
 
 def quick(ops):

@@ -100,6 +100,8 @@ def test_a_tree_is_refused(ops):
         ((32, 8), (128, 128), BF16, None, None),
         ((32, 8), (128, 128), FP16, None, "sinks"),
         ((32, 8), (128, 128), BF16, None, "window"),
+        ((32, 8), (128, 128), BF16, None, "narrow window"),
+        ((8, 2), (256, 256), BF16, None, "window and cap"),
         ((32, 8), (128, 128), BF16, E4M3, None),
         ((8, 8), (64, 64), BF16, None, None),
         ((8, 1), (192, 128), BF16, None, None),
@@ -112,13 +114,34 @@ def test_a_tree_is_refused(ops):
 def test_prefill_decode_and_verification_agree(ops, heads, dims, dtype, kv_dtype, option):
     """Between them, these calls run on both kernels, with every tile height, whole, split and planned."""
     batch = Batch(GPU, [(4097, 4097)], heads, dims, dtype, kv_dtype)
-    options = {"sinks": {"sinks": 3 + batch.randn(heads[0])}, "window": {"window": 1500}}.get(option, {})
+    options = {
+        "sinks": {"sinks": 3 + batch.randn(heads[0])},
+        "window": {"window": 1500},
+        "narrow window": {"window": 100},
+        "window and cap": {"window": 65, "softcap": 3.0},
+    }.get(option, {})
     whole = batch.packed(ops, **SAME, **options)
     step(batch, 3900, 4097).check([x[3900:] for x in whole], causal=True, **options)
     short = [(1, 5 + 3 * index) for index in range(63)]
     cuts = [(0, 1), (1, 511), (511, 2048), (2048, 4097), (4096, 4097), (3000, 3008), (1020, 1036), (2030, 2062)]
     for (first, end), others in [*((cut, []) for cut in cuts), ((0, 4097), short), ((4096, 4097), short)]:
         result = step(batch, first, end, others).paged(ops, **SAME, **options)
+        assert_equal(first_rows(result, end - first), [x[first:end] for x in whole])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 1500])
+def test_latent_kv_agrees_with_a_copy_of_its_values(ops, window):
+    """On Hopper the view runs on the MLA kernel: whole, split, with several segments in a split, and planned."""
+    batch, options = Batch(GPU, [(300, 10400)], (16, 1), (576, 512), BF16), {"window": window, **SAME}
+    batch.v = [k[..., :512].clone() for k in batch.k]
+    whole = batch.packed(ops, **options)
+    batch.check(whole, causal=True, window=window)
+    short = [(1, 5 + 30 * index) for index in range(200)]
+    for first, end, others, splits in (0, 300, [], 1), (0, 1, [], None), (135, 148, [], 3), (299, 300, short, None):
+        part = step(batch, first, end, others)
+        k, _, table, lengths = part.pages(16)
+        result = part._packed_call(ops.paged_attention, k, k[..., :512], table, lengths, num_splits=splits, **options)
         assert_equal(first_rows(result, end - first), [x[first:end] for x in whole])
 
 

@@ -184,3 +184,16 @@ def test_a_padded_transformers_batch(ops):
     expected = model(ids, attention_mask=real.long()).logits
     model.set_attn_implementation(ops.hf.register())
     torch.testing.assert_close(model(ids, attention_mask=real.long()).logits[real], expected[real], rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("layout", ["packed", "paged"])
+def test_an_invariant_window_reads_no_key_before_it(ops, layout):
+    """Its blocks start at multiples of 128, and so before the window."""
+    batch = Batch(GPU, [(200, 1000), (64, 733), (300, 300)], (4, 2), (128, 128), torch.bfloat16)
+    options = {"causal": True, "window": 129, "batch_invariant": True, "num_splits": 1}
+    expected = getattr(batch, layout)(ops, **options)
+    batch.check(expected, True, window=129)
+    for k, v, queries in zip(batch.k, batch.v, batch.q_lens, strict=True):
+        unseen = max(len(k) - queries - 128, 0)
+        k[:unseen] = v[:unseen] = torch.nan
+    assert all(map(torch.equal, getattr(batch, layout)(ops, **options), expected))

@@ -31,7 +31,6 @@ def serves(problem: Problem, card: Card) -> bool:
     fills_card = p.num_splits == 1 or keys <= 2048 or 2 * outer * ceil_div(tokens, 128) * heads >= card.cores
     return (
         is_plain(p)
-        and not (p.batch_invariant and (p.softcap or _has_window(p)))
         and fills_card
         and (dim, p.v.shape[3]) in HOPPER_DIMS
         and p.out.dtype in (p.q.dtype, torch.float32)
@@ -78,7 +77,7 @@ def attend(problem: Problem, card: Card, least_queries: int = 0) -> None:
     out = _describe(p.out, ROWS, spec.v_dim) if spec.staged else (view(p.out), 0)
     tensors, outer_tokens = zip(_describe(p.q, ROWS, spec.panel), k, v, out, strict=True)
     fresh_k, fresh_v, carry = (x if x is None else view(x) for x in (p.fresh_k, p.fresh_v, p.carry))
-    scales = p.softcap or p.scale, p.scale / (p.softcap or 1)
+    scales = p.softcap or p.scale, p.scale / (1 if p.batch_invariant else p.softcap or 1)
     runtime.launch(
         kernel, programs, p.q.device, *tensors, *outer_tokens, fresh_k, fresh_v,
         p.page_table, stride(p.page_table, 0), len(p.k), p.lse, carry, p.carry_lse, p.sinks, *scales,
@@ -130,7 +129,9 @@ def _is_gathered(problem: Problem) -> bool:
 def _can_read_keys(problem: Problem) -> bool:
     p = problem
     if not _is_gathered(p):
-        return p.fresh_k is None and _suits_tma(p.k) and _suits_tma(p.v)
+        # Invariant blocks lie at fixed places, and TMA cannot clip one at both ends.
+        is_narrow = p.batch_invariant and p.left < hopper_keys(p.v.shape[3])
+        return p.fresh_k is None and not is_narrow and _suits_tma(p.k) and _suits_tma(p.v)
     return can_gather(p.k, p.v, p.fresh_k, p.fresh_v) and 0 < len(p.k) < 2**31
 
 

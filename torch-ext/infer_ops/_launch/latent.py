@@ -16,7 +16,7 @@ def serves(problem: Problem, card: Card) -> bool:
         and p.k.shape[2] == 1
         and p.values_in_keys
         and hopper.is_plain(p)
-        and not (p.softcap or p.batch_invariant or p.sinks is not None or p.carry is not None)
+        and not (p.softcap or p.sinks is not None or p.carry is not None)
         and hopper.can_gather(p.q, p.k, p.fresh_k)
         and hopper.is_available()
     )
@@ -27,13 +27,13 @@ def attend(problem: Problem, card: Card) -> None:
 
     p, (_, tokens, heads, _), (pages, page_size, _, _) = problem, problem.q.shape, problem.k.shape
     tiles = _tuning.attention_tiles(card, hopper.ROWS, _tuning.Heads(*LATENT_DIMS, 2, False, False, True))
-    parts = splits.prepare(p, card, tiles)
+    parts = splits.prepare(p, card, tiles, latent=True)
     runtime.launch(
         kernel, parts.slots * parts.per_slot, p.q.device,
         view(p.q), view(p.out), view(p.k), None if p.fresh_k is None else view(p.fresh_k),
         p.lse, parts.out, parts.lse, parts.per_slot, parts.plan, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
         pages, p.left, p.right, p.scale, heads, 0 if p.page_table is None else max(page_size, 1), p.clear_padding,
-        num_warps=8,
+        p.batch_invariant, num_warps=8, enable_fp_fusion=not p.batch_invariant,
     )  # fmt: skip
     splits.finish(p, parts, True)

@@ -1,4 +1,4 @@
-"""Decides how the portable kernel's keys are split: alike for all sequences, or by a plan made on the device."""
+"""Decides how a tile's keys are split: alike for all sequences, or by a plan made on the device."""
 
 from typing import NamedTuple
 
@@ -31,8 +31,11 @@ def can_plan(problem: Problem) -> bool:
     return has_lengths and 1 < p.batch <= PLAN_SEQUENCES - 2 and not p.num_splits and p.carry is None
 
 
-def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBOUNDED) -> Splits:
-    """With `most_queries`, which needs `can_plan`, longer sequences are left out."""
+def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBOUNDED, latent: bool = False) -> Splits:
+    """With `most_queries`, which needs `can_plan`, longer sequences are left out.
+
+    The `latent` kernel's tiles are tall even for one query, and it folds segments in the partial results.
+    """
     p = problem
     (outer, tokens, heads, _), (_, _, kv_heads, v_dim) = p.q.shape, p.v.shape
     group, per_tile = heads // kv_heads, kv_heads * ceil_div(v_dim, tiles.v_block)
@@ -55,10 +58,11 @@ def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBO
         count = p.num_splits or _tuning.key_splits(card, tiles, busy * per_tile, keys, room)
         is_uneven = keys > MAX_UNPLANNED_KEYS * count
 
-    is_short = tiles.rows <= MAX_PLANNED_ROWS or (group >= tiles.rows and busy < resident * FULL_WAVES)
+    is_short = tiles.rows <= MAX_PLANNED_ROWS or ((latent or group >= tiles.rows) and busy < resident * FULL_WAVES)
     if is_needed or (is_uneven and is_short and shares <= most_shares and can_plan(p)):
         return _plan(p, (own_slots + shares, kv_heads, tiles.rows, v_dim), reach, most_queries, shares)
-    return Splits(slots, count, None, *_partials(p, (outer * tokens * (count > 1), heads, count, v_dim)))
+    has_partials = count > 1 or (latent and p.batch_invariant)
+    return Splits(slots, count, None, *_partials(p, (outer * tokens * has_partials, heads, count, v_dim)))
 
 
 def _partials(problem: Problem, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -114,6 +114,8 @@ def attend(
     program = tl.program_id(0)
     kv_head, v_block = program % KV_HEADS, program // KV_HEADS % V_BLOCKS
     split = program // (KV_HEADS * V_BLOCKS) % splits
+    if FEATURES.invariant:
+        split = splits - 1 - split  # the long segments go first, as they do in a plan
     slot = (tl.num_programs(0) - 1 - program) // (KV_HEADS * V_BLOCKS * splits)
     sequence, q_start, q_count, tile, split, splits = balance.find_tile(
         slot, split, splits, plan, cu_seqlens_q, batch, tokens, GROUP, ROWS

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ..attention import segments
 from ..attention.logits import tanh
-from ..attention.softmax import FLOOR, UNIT, units
+from ..attention.softmax import FLOOR, LOG2_E, UNIT, units
 from . import rings
 from .rings import Ring
 from .versions import constexpr_function, gl, jit, mma, mma_wait
@@ -59,7 +59,11 @@ def _shape(
     scores: gl.tensor, operands: Operands, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
 ) -> gl.tensor:
     """Each row sees this block's keys before `end`, and under a window from `first` on. Without `end` it sees all."""
-    if SPEC.softcap:
+    if SPEC.softcap and SPEC.invariant:
+        scores = tanh(
+            scores * (operands.tanh_scale * LOG2_E) * (1 / operands.scale)
+        )  # as the portable kernel rounds it
+    elif SPEC.softcap:
         scores = tanh(scores * operands.tanh_scale)
     if end is not None:
         column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]

@@ -42,8 +42,9 @@ def _sweep(
 ) -> gl.tuple:
     """All of the item's blocks, but for the last product with the values. `TOP` is the first of the rows."""
     KEYS: gl.constexpr = SPEC.keys
-    stop = item.blocks * KEYS
-    end, first = gl.minimum(item.first_row_end + row, item.keys) - stop + KEYS, item.first_row_start + row - stop + KEYS
+    last = (item.blocks - 1) * KEYS
+    end, first = gl.minimum(item.first_row_end + row, item.keys) - last, item.first_row_start + row - last
+    stop = item.origin + last + KEYS
     state = blocks.first_step(operands, use, end, first, SPEC)
     masked = gl.maximum(item.blocks - gl.maximum(item.first_row_end + TOP, 0) // KEYS, 1)
     for block in range(1, masked):
@@ -56,8 +57,8 @@ def _sweep(
         state, folded = blocks.step(state, folded, operands, later, stop - (later - use) * KEYS, None, first, SPEC)
     if SPEC.window:
         for block in range(plain, item.blocks):
-            back = block * KEYS
-            state, _ = blocks.step(state, folded, operands, use + block, stop - back, end + back, first + back, SPEC)
+            back, later = block * KEYS, use + block
+            state, folded = blocks.step(state, folded, operands, later, stop - back, end + back, first + back, SPEC)
     return state, folded
 
 

@@ -30,6 +30,8 @@ def _look_up(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> 
     key = _keys(block, SPEC.keys)
     entry = ((item.kv_start + key).to(gl.uint32) // SPEC.page_size).to(gl.int32)
     wanted = key.to(gl.uint32) < gl.minimum(item.keys, item.cached).to(gl.uint32)
+    if SPEC.window and SPEC.invariant:
+        wanted &= key >= item.unseen
     page = gl.load(pages.table + item.kv_outer.to(gl.int64) * pages.stride + entry, wanted, -1)
     return page if page.dtype == gl.int32 else gl.where(page.to(gl.uint64) < pages.count, page, -1).to(gl.int32)
 

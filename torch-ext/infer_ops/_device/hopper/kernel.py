@@ -38,7 +38,7 @@ def attend(
     carry_lse: gl.tensor | None,
     sinks: gl.tensor | None,
     scale: gl.tensor,  # positive; under a soft cap it is the cap, and follows the tanh
-    tanh_scale: gl.tensor,
+    tanh_scale: gl.tensor,  # the scale over the cap, or if invariant, the scale itself
     lanes: gl.tensor,
     section_lanes: gl.tensor,
     slots: gl.tensor,

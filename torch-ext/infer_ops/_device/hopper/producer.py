@@ -26,7 +26,8 @@ def _locate(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> t
 def _queries(q_ring: Ring, q_use: gl.tensor, q: Tiled, item: Item) -> None:
     CONSUMERS: gl.constexpr = q_ring.full.shape[0]
     for part in gl.static_range(CONSUMERS):
-        transfers.refill(q_ring, q_use + part, q, item.q_outer, item.head, item.q_first + part * ROWS, item.q_end)
+        first = item.q_first + part * ROWS
+        transfers.refill(q_ring, q_use + part, q, item.q_outer, item.head, first, item.q_end, None)
 
 
 @jit
@@ -57,9 +58,11 @@ def produce(
             else:
                 kv_head = item.head // SPEC.group
                 for step in range(item.blocks):
-                    outer, token, end = _locate(pages, item, item.blocks - 1 - step, SPEC)
-                    transfers.refill(k_ring, use + step, k, outer, kv_head, token, end)
+                    block = item.blocks - 1 - step
+                    outer, token, end = _locate(pages, item, block, SPEC)
+                    unseen = item.unseen - block * SPEC.keys if SPEC.window and SPEC.invariant else None
+                    transfers.refill(k_ring, use + step, k, outer, kv_head, token, end, unseen)
                     if step == 0:
                         _queries(q_ring, q_use, q, item)
-                    transfers.refill(v_ring, use + step, v, outer, kv_head, token, end)
+                    transfers.refill(v_ring, use + step, v, outer, kv_head, token, end, unseen)
             q_use, use = q_use + SPEC.consumers, use + item.blocks

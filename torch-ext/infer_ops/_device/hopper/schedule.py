@@ -28,7 +28,7 @@ class Work(NamedTuple):
 
 
 class Item(NamedTuple):
-    """Its keys are counted from the first that any of its rows sees."""
+    """Its keys are counted from the first that any of its rows sees, or if invariant, from the start of that block."""
 
     head: Any
     q_outer: Any
@@ -36,10 +36,12 @@ class Item(NamedTuple):
     q_end: Any
     kv_outer: Any
     kv_start: Any
+    origin: Any  # the index of its key 0 in the sequence
+    unseen: Any  # how many of its first keys no row sees; they may not be read
     keys: Any  # how many its last row sees
     cached: Any  # how many come before the fresh ones
     fresh_shift: Any  # from a fresh key to its token
-    first_row_start: Any  # its first row sees the keys from here on; at most 0, unless there are none
+    first_row_start: Any  # its first row sees the keys from here on; at most `unseen`, unless there are none
     first_row_end: Any  # and those before this; may be negative or above `keys`
     blocks: Any  # at least 1, so that rows without keys are written like any others
 
@@ -78,12 +80,14 @@ def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
     keys = cached + q_count if SPEC.fresh else cached
     position = keys - q_count + tile * ROWS
     keys = gl.where(is_real, gl.maximum(gl.minimum(keys, position + work.right + ROWS), 0), 0)
-    low = gl.minimum(gl.maximum(position - work.left, 0), keys) if SPEC.window else 0
+    seen = gl.minimum(gl.maximum(position - work.left, 0), keys) if SPEC.window else keys * 0
+    low = seen & -SPEC.keys if SPEC.invariant else seen
     blocks = gl.maximum((keys - low + SPEC.keys - 1) // SPEC.keys, 1)
     kv_outer = sequence if work.cu_seqlens_k is None else sequence * 0
     is_ours = gl.where(is_real, q_count >= work.least_queries, SPEC.clear_padding)
     q_first, q_end = q_start + tile * ROWS, gl.where(is_ours, q_start + q_count, 0)
     return Item(
-        lane % SPEC.heads, q_outer, q_first, q_end, kv_outer, kv_start + low, keys - low, gl.maximum(cached - low, 0),
-        q_start - cached + low, position - work.left - low, position + work.right + 1 - low, blocks,
+        lane % SPEC.heads, q_outer, q_first, q_end, kv_outer, kv_start + low, low, seen - low, keys - low,
+        gl.maximum(cached - low, 0), q_start - cached + low, position - work.left - low,
+        position + work.right + 1 - low, blocks,
     )  # fmt: skip

@@ -7,6 +7,8 @@ t)`, which leaves the tensor exactly when t reaches e: loads then give zeros and
 SPAN tokens too far, and index SPAN of `rewind`, whose stride is 2^64 / SPAN less the token stride, takes it back by
 wrapping around. Moving the base back instead would fault, since the hardware needs it to be mapped. A batch entry or a
 page adds to `end`.
+
+To clip a tile at its start instead, `end` is the first wanted token, `token` is negative, and nothing rewinds.
 """
 
 from typing import Any, NamedTuple
@@ -44,13 +46,30 @@ def _coordinates(
 
 @jit
 def refill(
-    ring: Ring, use: gl.tensor, tensor: Tiled, outer: gl.tensor, head: gl.tensor, token: gl.tensor, end: gl.tensor
+    ring: Ring,
+    use: gl.tensor,
+    tensor: Tiled,
+    outer: gl.tensor,
+    head: gl.tensor,
+    token: gl.tensor,
+    end: gl.tensor,
+    unseen: gl.tensor | None,
 ) -> None:
+    """The first `unseen` tokens become zeros. A tile that has any must not reach past `end`."""
     PANELS: gl.constexpr = ring.buffers.shape[0] // ring.full.shape[0]
     stage = rings.claim(ring, use)
     mbarrier.expect(ring.full.index(stage), PANELS * tensor.descriptor.block_type.nbytes)
     for index in gl.static_range(PANELS):
         at = _coordinates(tensor, outer, head, token, end, index * ring.buffers.shape[2])
+        if unseen is not None:
+            is_cut, start = unseen > 0, outer * tensor.outer_tokens + token + unseen
+            at = (
+                gl.where(is_cut, 0, SPAN),
+                head,
+                gl.where(is_cut, start, at[2]),
+                gl.where(is_cut, -unseen, at[3]),
+                at[4],
+            )
         block = as_block(tensor.descriptor, rings.panel(ring, stage, index))
         tma_load(tensor.descriptor, at, ring.full.index(stage), block)
 
