@@ -49,15 +49,15 @@ def choose(
     return Plan(unit * max(units, 1), queries, keys, scratch_bytes)
 
 
-def spans(first: int, end: int, most: int, start_with: int | None = None) -> Iterator[slice]:
-    """Cuts a range into even spans of at most `most`, after some that grow from `start_with`."""
+def spans(first: int, end: int, most: int, start_with: int | None = None, unit: int = TILE) -> Iterator[slice]:
+    """Cuts a range into even spans of at most `most`, in whole `unit`s, after some that grow from `start_with`."""
     size = most if start_with is None else _fit(most, max(start_with, TILE))
     while size < most and end - first > 2 * size:
         yield slice(first, first + size)
         first, size = first + size, GROWTH * size
     if first < end:
         even = ceil_div(end - first, ceil_div(end - first, most))
-        size = min(ceil_div(even, TILE) * TILE, most)
+        size = min(ceil_div(even, unit) * unit, most)
         yield from (slice(start, min(start + size, end)) for start in range(first, end, size))
 
 

@@ -68,7 +68,11 @@ def steps(segments: Sequence[Segment], rows: slice, low: int, high: int, most: i
         first, end = max(low - offset, 0), min(high - offset, segment.tokens)
         if first < end:
             per_key = sum(x[rows, 0].nbytes for x in segment.pages[0])
-            cuts = spans(first, end, most, None if warm else FIRST_CHUNK_BYTES // per_key)
+            size = segment.pages[0][0].shape[1]
+            if warm and len(segment.pages) > 1 and size <= most:  # a page that is cut takes more copies
+                cuts = spans(first, end, most // size * size, unit=size)
+            else:
+                cuts = spans(first, end, most, None if warm else FIRST_CHUNK_BYTES // per_key)
             for span in cuts if segment.on_host else [slice(first, end)]:
                 yield Step(segment.cut(rows, span), segment.on_host, offset + span.start, offset + span.stop)
         offset += segment.tokens
