@@ -67,9 +67,11 @@ def _shape(
         scores = tanh(scores * operands.tanh_scale)
     if end is not None:
         column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-        visible = column < end[:, None]
+        # Only these bits differ between threads. The rest of a column is a constant, which takes no register.
+        own, fixed = column & 6, column & ~6
+        visible = fixed < end[:, None] - own
         if SPEC.window:
-            visible &= column >= first[:, None]
+            visible &= fixed >= first[:, None] - own
         scores = gl.where(visible, scores, float("-inf"))
     return scores
 
