@@ -98,7 +98,7 @@ def _attend_portable(problem: Problem, card: Card, tiles: Tiles, most_queries: i
         pages, p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
         p.sinks, p.alibi_slopes, stride(p.alibi_slopes, 0), p.boundaries, p.tree_mask, *_mask_arguments(p),
         None if p.skip_cached else cached, fresh, has_fresh, tiles, features,
-        num_warps=tiles.warps, enable_fp_fusion=not p.batch_invariant,
+        num_warps=tiles.warps, enable_fp_fusion=not p.batch_invariant, **parts.options,
         **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
     splits.finish(p, parts, features.dependent_launch)

@@ -34,6 +34,6 @@ def attend(problem: Problem, card: Card) -> None:
         p.lse, parts.out, parts.lse, parts.per_slot, parts.plan, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
         pages, p.left, p.right, p.scale, heads, 0 if p.page_table is None else max(page_size, 1), p.clear_padding,
-        p.batch_invariant, num_warps=8, enable_fp_fusion=not p.batch_invariant,
+        p.batch_invariant, num_warps=8, enable_fp_fusion=not p.batch_invariant, **parts.options,
     )  # fmt: skip
     splits.finish(p, parts, True)

@@ -23,6 +23,7 @@ class Splits(NamedTuple):
     plan: Tensor | None
     out: Tensor  # fp32 partial results
     lse: Tensor  # with segments, int64
+    options: dict[str, bool]  # of the attention kernel's launch
 
 
 def can_plan(problem: Problem) -> bool:
@@ -60,9 +61,9 @@ def prepare(problem: Problem, card: Card, tiles: Tiles, most_queries: int = UNBO
 
     is_short = tiles.rows <= MAX_PLANNED_ROWS or ((latent or group >= tiles.rows) and busy < resident * FULL_WAVES)
     if is_needed or (is_uneven and is_short and shares <= most_shares and can_plan(p)):
-        return _plan(p, (own_slots + shares, kv_heads, tiles.rows, v_dim), reach, most_queries, shares)
+        return _plan(p, card, (own_slots + shares, kv_heads, tiles.rows, v_dim), reach, most_queries, shares)
     has_partials = count > 1 or (latent and p.batch_invariant)
-    return Splits(slots, count, None, *_partials(p, (outer * tokens * has_partials, heads, count, v_dim)))
+    return Splits(slots, count, None, *_partials(p, (outer * tokens * has_partials, heads, count, v_dim)), {})
 
 
 def _partials(problem: Problem, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -70,7 +71,7 @@ def _partials(problem: Problem, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]
     return runtime.scratch(problem.q, shape, torch.float32), runtime.scratch(problem.q, shape[:3], level)
 
 
-def _plan(problem: Problem, shape: tuple[int, ...], reach: int, most_queries: int, shares: int) -> Splits:
+def _plan(problem: Problem, card: Card, shape: tuple[int, ...], reach: int, most_queries: int, shares: int) -> Splits:
     """`shape` is that of the partial results: `[slots, KV heads, rows of a tile, Dv]`."""
     from .._device.attention.balance import make_plan
 
@@ -81,9 +82,9 @@ def _plan(problem: Problem, shape: tuple[int, ...], reach: int, most_queries: in
         make_plan, slots, p.q.device, plan, slots, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, reach, most_queries, shares, least_keys,
         heads // kv_heads, rows, p.fresh_k is not None, p.batch_invariant,
-        p.clear_padding and most_queries == UNBOUNDED, num_warps=8,
+        p.clear_padding and most_queries == UNBOUNDED, card.arch >= 90, num_warps=8,
     )  # fmt: skip
-    return Splits(slots, 1, plan, *_partials(p, shape))
+    return Splits(slots, 1, plan, *_partials(p, shape), {"launch_pdl": True} if card.arch >= 90 else {})
 
 
 def finish(problem: Problem, splits: Splits, dependent: bool) -> None:

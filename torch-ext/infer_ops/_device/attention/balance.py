@@ -1,6 +1,7 @@
 """Shares a ragged batch out on the device: each sequence gets splits in proportion to its keys.
 
-The plan has one entry for each slot. A tile's splits take neighbouring slots, and the last slots are idle.
+The plan has one entry for each slot. A tile's splits take neighbouring slots, and the first slots are idle: kernels
+start from the last, and an idle program would hold up a busy one.
 """
 
 import triton
@@ -42,8 +43,11 @@ def make_plan(
     HAS_FRESH: tl.constexpr,
     SEGMENTS: tl.constexpr,  # whether keys are counted in those
     PADDING: tl.constexpr,  # whether the tokens around the sequences get tiles, as the sequences -1 and `batch`
+    DEPENDENT: tl.constexpr,  # the attention kernel may start before this one ends
 ) -> None:
     """Each program works the whole batch out, and writes its own slot."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
     slot, sequence = tl.program_id(0), tl.arange(0, SEQUENCES) - 1
     is_real, inside = (sequence >= 0) & (sequence < batch), tl.minimum(tl.maximum(sequence, 0), batch - 1)
     q_start, q_count = sequence * 0, tl.where(is_real, tokens, 0)
@@ -61,14 +65,15 @@ def make_plan(
 
     ends = tl.cumsum(tiles * splits, 0)
     starts = ends - tiles * splits
-    chosen = (starts <= slot) & (slot < ends) & (ends <= slots)
+    index = slot - tl.maximum(slots - tl.sum(tiles * splits), 0)
+    chosen = (starts <= index) & (index < ends) & (ends <= slots)
     entry = plan + slot * FIELDS
     # At most one sequence is chosen, and it writes the entry. The queries' count tells of an idle slot.
     tl.store(entry, _pick(q_count, chosen))
     each = entry + sequence * 0
     tl.store(each + 1, sequence, chosen)
     tl.store(each + 2, q_start, chosen)
-    tl.store(each + 3, slot - starts, chosen)
+    tl.store(each + 3, index - starts, chosen)
     tl.store(each + 4, splits, chosen)
 
 

@@ -153,6 +153,8 @@ def attend(
     INVARIANT: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = q.base.dtype.element_ty
+    if plan is not None:
+        gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
     program = gl.program_id(0)
     slot = (gl.num_programs(0) - 1 - program) // splits
