@@ -32,6 +32,7 @@ class Shape(NamedTuple):
 
 
 CHUNKED, DECODE = Shape([(8192, 2048)] * 4), Shape([(4096, 1)] * 64)
+ONE_LONG = [(1024, 1)] * 31 + [(131072, 1)] + [(1024, 1)] * 32
 PAGED = {
     "chunked-prefill": CHUNKED,
     "short-turns": Shape([(2048, 128)] * 32),
@@ -45,7 +46,7 @@ PAGED = {
     "mla-verify": Shape([(2048, 13)] * 4, 16, 1, 576, 512),
 }
 VARIANTS = {
-    "one long among short": Shape([(1024, 1)] * 31 + [(131072, 1)] + [(1024, 1)] * 32, page_size=16),
+    "one long among short": Shape(ONE_LONG, page_size=16),
     "prefill among decodes": Shape([(4096, 1)] * 63 + [(4096, 2048)], page_size=16),
     "uneven prefill": Shape([(5003, 1777), (0, 3001), (911, 333), (12345, 701)], page_size=16),
     "uneven decode": Shape([(101 + 131 * index, 1) for index in range(61)], page_size=16),
@@ -60,6 +61,7 @@ VARIANTS = {
     "decode, groups of 1": DECODE._replace(kv_heads=32),
     "decode, groups of 8": DECODE._replace(kv_heads=4),
     "decode, fp16": DECODE._replace(dtype=torch.float16),
+    "mla-decode, one long among short": PAGED["mla-decode"]._replace(sequences=ONE_LONG, page_size=16),
     "mla-decode, 128 heads": PAGED["mla-decode"]._replace(heads=128, page_size=64),
 }
 

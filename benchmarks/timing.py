@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 OURS = "infer-ops"
-ROUNDS = 21
+COLD_ROUNDS, WARM_ROUNDS = 101, 21  # at the power limit, a median of 21 single calls is off by up to 2%
 WARM_CALLS = 10
 
 Call = Callable[[], Any]
@@ -76,7 +76,7 @@ def race(graphs: dict[str, torch.cuda.CUDAGraph], cold: bool) -> dict[str, float
     """Median microseconds. Long kernels drift with the card's power limit, so no contender keeps its place."""
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     ballast, order = torch.zeros(2**26, device="cuda"), random.Random(0)
-    for _ in range(ROUNDS):
+    for _ in range(COLD_ROUNDS if cold else WARM_ROUNDS):
         for name in order.sample(list(graphs), len(graphs)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             # Either keeps the card busy while the host queues the timed replay. A read leaves no dirty lines in L2.

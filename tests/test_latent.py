@@ -37,10 +37,15 @@ def test_ragged_pages(ops, splits, causal, window):
 
 
 @pytest.mark.parametrize("heads, dtype", [(80, torch.bfloat16), (16, torch.float16)], ids=str)
-def test_one_long_decode_among_short_ones(ops, heads, dtype):
-    batch = latent([(1, 9000)] + [(1, 17 * index) for index in range(20)], heads, dtype)
+def test_one_long_decode_among_short_ones(ops, heads, dtype, monkeypatch):
+    splits, plans = importlib.import_module(f"{ops.__name__}._launch.splits"), []
+    finish = splits.finish
+    monkeypatch.setattr(splits, "finish", lambda *call: (plans.append(call[1].plan), finish(*call)))
+    batch = latent([(1, 20000)] + [(1, 17 * index) for index in range(20)], heads, dtype)
     k, _, table, lengths = batch.pages(1)
     batch.check(ops.paged_attention(torch.cat(batch.q), k, k[..., :512], table, lengths, return_lse=True), causal=True)
+    counts = {sequence: count for queries, sequence, *_, count in plans[0].tolist() if queries}
+    assert counts[0] > 8 * counts[20]
 
 
 def test_batched_keys(ops):

@@ -73,6 +73,13 @@ def test_what_is_stored_stays_where_it_is_and_is_read_once_a_step(ops, monkeypat
     assert 0 <= cache.host_bytes / 2 - 100 * TOKEN_BYTES < 1.1 * 2**15
 
 
+def test_chunks_hold_whole_pages(ops):
+    stream = importlib.import_module(f"{ops.__name__}._offload.stream")
+    pages = [(page, page) for page in torch.zeros(1, 1030, 1, 1).split(100, 1)]
+    steps = stream.steps([stream.Segment(pages, on_host=True)], slice(0, 1), 0, 1030, 450, warm=True)
+    assert [[k.shape[1] for k, _ in step.chunk] for step in steps] == [[100] * 4, [100] * 4, [100, 100, 30]]
+
+
 def test_copy_crop_and_reset(ops):
     model = ours(ops)
     expected, cache = model(IDS).logits, ops.hf.OffloadedCache(model.config, SOME)

@@ -55,11 +55,12 @@ def merge_planned(problem: Problem, outs: Tensor, lses: Tensor, plan: Tensor, us
     from .._device.attention.merge import merge_planned as kernel
 
     (slots, kv_heads, tile, dim), (_, tokens, heads, _), rows = outs.shape, problem.q.shape, 4
-    columns, row_blocks = min(power_of_two(dim), 128), ceil_div(used_rows, rows)
+    state_block, widest = (4, 256) if dim > 256 else (8, 128)
+    columns, row_blocks = min(power_of_two(dim), widest), ceil_div(used_rows, rows)
     runtime.launch(
         kernel, slots * kv_heads * row_blocks * ceil_div(dim, columns), outs.device,
         view(problem.out), problem.lse, outs, lses, plan, tokens if problem.cu_seqlens_q is None else 0, row_blocks,
-        heads, heads // kv_heads, dim, tile, rows, 8, columns, dependent,
+        heads, heads // kv_heads, dim, tile, rows, state_block, columns, dependent,
         **_options(rows, lses, dependent),
     )  # fmt: skip
 

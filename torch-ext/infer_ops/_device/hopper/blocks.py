@@ -141,6 +141,8 @@ def step(
     first: gl.tensor,
     SPEC: gl.constexpr,
 ) -> gl.tuple:
+    # A release is a barrier of the warpgroup. At this width, one between the two products costs more than it gains.
+    LATE: gl.constexpr = SPEC.qk_dim == 128
     acc, words, peak, total = state
     if SPEC.invariant:
         is_new, last_peak, last_total = segments.is_start(stop), peak, total
@@ -148,7 +150,8 @@ def step(
     qk = _start_scores(operands, use)
     pv, p = start_values(operands.v_ring, use - 1, acc, words)
     scores = mma_wait(1, deps=[qk])
-    rings.release(operands.k_ring, use)
+    if not LATE:
+        rings.release(operands.k_ring, use)
     scores = _shape(scores, operands, end, first, SPEC)
     new_peak = gl.maximum(peak, gl.max(scores, 1) * operands.scale)
     weights = gl.exp2(scores * operands.scale - new_peak[:, None])
@@ -158,6 +161,8 @@ def step(
     total = total * decay + _total(weights, SPEC)
     # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
     acc, p = mma_wait(0, deps=[pv, p])
+    if LATE:
+        rings.release(operands.k_ring, use)
     rings.release(operands.v_ring, use - 1)
     if SPEC.invariant:
         if is_new:
