@@ -45,6 +45,9 @@ class Script(NamedTuple):
     overlaps: list[int]  # of the inputs' storages
 
 
+# `os.environ` takes a microsecond to miss a name, and the dict behind it next to nothing.
+_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+_DEBUG = getattr(os.environ, "encodekey", str)("INFER_OPS_DEBUG")
 _STREAM = object()
 _UNSEEN = Script([], [], [], 0, [], [], None, [], [])
 scripts: dict[tuple[Any, ...], Script | None] = {}
@@ -55,7 +58,7 @@ def entry(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or "INFER_OPS_DEBUG" in os.environ:
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _DEBUG in _ENVIRONMENT:
             return function(*args, **kwargs)
         return run((function, *kwargs), (*args, *kwargs.values()), lambda: function(*args, **kwargs))
 
