@@ -46,6 +46,7 @@ def generate(ops: Any) -> str:
     for rows, tokens in SHAPES:
         loops = {timing.OURS: ours, verifying: ours | {"prompt_lookup_num_tokens": DRAFTS}, f"{theirs}, default": {}}
         if rows == 1:
+            loops[f"{theirs}, default, at the same lengths again"] = {}
             loops[f"{theirs}, static cache and `torch.compile`"] = COMPILED
         ids, runs = _prompts(rows, tokens), {}
         for name, options in loops.items():
@@ -58,6 +59,7 @@ def generate(ops: Any) -> str:
     note = (
         f"A step is the median in one call for {NEW_TOKENS} tokens. It gives each row one token, and with drafts up to "
         f"{DRAFTS + 1}.\nPeak memory is what the call allocates besides the weights.\n"
+        "The default is slowest at lengths that are new to its process, as each step of a first long answer is.\n"
     )
     return f"{markdown(lines)}\n{note}"
 

@@ -57,7 +57,7 @@ def _column(ops: Any, queries: int, keys: int, loop_size: int) -> dict[str, str]
     copy = "Plain copy of the pinned KV"
     calls[copy] = lambda: [x.copy_(host, non_blocking=True) for x, host in zip((k, v), places["pinned"], strict=True)]
 
-    times = timing.wall(calls, 3 if queries > 2**16 else 9)
+    times = timing.wall(calls, 11)
     resident, link = times["infer-ops, resident"], times[copy]
     cells = {
         name: f"{ms:.1f} ({ms / resident:.2f})" if queries > 1 else f"{ms:.1f} ({link / ms:.0%})"

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ PAGES |= {page.__name__: page for page in (compression.padding, compression.comp
 PAGES |= {page.__name__: page for page in (invariance.batch_invariant, overhead.host_time, overhead.warmup)}
 PAGES |= {generate.generate.__name__: generate.generate}
 NAMES = [*SUITES, *PAGES]
+# Each gets a process of its own: transformers' default is far quicker at lengths that its process has already met.
+MODEL_PAGES = "offloaded_cache", "compressed_cache", "generate"
 
 
 def describe_machine() -> str:
@@ -58,6 +61,10 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for name in args.suites or NAMES:
         torch.cuda.empty_cache()
+        if name in MODEL_PAGES and args.suites != [name]:
+            options = "--build", str(args.build.resolve()), "--out", str(args.out.resolve())
+            subprocess.run([sys.executable, "-m", "benchmarks.run", name, *options], cwd=ROOT, check=True)
+            continue
         torch.manual_seed(0)
         title = (SUITES[name] if name in SUITES else PAGES[name]).__doc__ or name
         body = run_suite(ops, name, title, args.out) if name in SUITES else PAGES[name](ops)
