@@ -18,6 +18,11 @@ class Card(NamedTuple):
     shared_bytes: int  # the most that one program may use
     interpreted: bool = False
 
+    @property
+    def dependent_launch(self) -> bool:
+        """Whether a kernel may start before the one that it follows has ended."""
+        return self.arch >= 90
+
 
 class Heads(NamedTuple):
     """What the tiles depend on, apart from the number of rows."""

@@ -124,7 +124,7 @@ def _features(problem: Problem, upcast: bool, card: Card) -> Features:
         clear_padding=problem.clear_padding,
         carry=problem.carry is not None,
         invariant=problem.batch_invariant,
-        dependent_launch=card.arch >= 90,
+        dependent_launch=card.dependent_launch,
     )
 
 

@@ -59,7 +59,7 @@ class _Rows:
             keep_ties=call.keep_ties,
             joint=call.joint,
             salted=call.salted,
-            dependent_launch=card.arch >= 90,
+            dependent_launch=card.dependent_launch,
         )
         seen = logits.new_empty(self.count * spec.words, dtype=torch.int32) if spec.penalties else 0
         penalised = logits.new_empty(self.count * vocab, dtype=torch.float32) if spec.penalties else 0

@@ -82,9 +82,9 @@ def _plan(problem: Problem, card: Card, shape: tuple[int, ...], reach: int, most
         make_plan, slots, p.q.device, plan, slots, p.batch, tokens, p.capacity,
         p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, reach, most_queries, shares, least_keys,
         heads // kv_heads, rows, p.fresh_k is not None, p.batch_invariant,
-        p.clear_padding and most_queries == UNBOUNDED, card.arch >= 90, num_warps=8,
+        p.clear_padding and most_queries == UNBOUNDED, card.dependent_launch, num_warps=8,
     )  # fmt: skip
-    return Splits(slots, 1, plan, *_partials(p, shape), {"launch_pdl": True} if card.arch >= 90 else {})
+    return Splits(slots, 1, plan, *_partials(p, shape), {"launch_pdl": True} if card.dependent_launch else {})
 
 
 def finish(problem: Problem, splits: Splits, dependent: bool) -> None:

@@ -25,9 +25,9 @@ def start(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> State:
 
 
 @triton.jit
-def units(weights: tl.tensor) -> tl.tensor:
-    """Weights of at most 1 as whole numbers of `UNIT`, whose sum is the same in any order."""
-    return (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+def invariant_total(weights: tl.tensor) -> tl.tensor:
+    """Sums each row's weights of at most 1 as whole numbers of `UNIT`, which gives the same bits in any order."""
+    return tl.sum((weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000, 1).to(tl.float32) * UNIT
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def update(state: State, logits: tl.tensor, v: tl.tensor, INVARIANT: tl.constexp
     weights = tl.exp2(logits - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
     acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
-    added = tl.sum(units(weights), 1).to(tl.float32) * UNIT if INVARIANT else tl.sum(weights, 1)
+    added = invariant_total(weights) if INVARIANT else tl.sum(weights, 1)
     return State(acc, new_peak, total * decay + added)
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ..attention import segments
 from ..attention.logits import tanh
-from ..attention.softmax import FLOOR, LOG2_E, UNIT, units
+from ..attention.softmax import FLOOR, LOG2_E, invariant_total
 from . import rings
 from .rings import Ring
 from .versions import constexpr_function, gl, jit, mma, mma_wait
@@ -60,9 +60,8 @@ def _shape(
 ) -> gl.tensor:
     """Each row sees this block's keys before `end`, and under a window from `first` on. Without `end` it sees all."""
     if SPEC.softcap and SPEC.invariant:
-        scores = tanh(
-            scores * (operands.tanh_scale * LOG2_E) * (1 / operands.scale)
-        )  # as the portable kernel rounds it
+        # Rounded as in the portable kernel.
+        scores = tanh(scores * (operands.tanh_scale * LOG2_E) * (1 / operands.scale))
     elif SPEC.softcap:
         scores = tanh(scores * operands.tanh_scale)
     if end is not None:
@@ -107,7 +106,7 @@ def _rescale(acc: gl.tensor, decay: gl.tensor) -> gl.tensor:
 
 @jit
 def _total(weights: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    return gl.sum(units(weights), 1).to(gl.float32) * UNIT if SPEC.invariant else gl.sum(weights, 1)
+    return invariant_total(weights) if SPEC.invariant else gl.sum(weights, 1)
 
 
 @jit

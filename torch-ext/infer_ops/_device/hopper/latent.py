@@ -10,7 +10,7 @@ from ..attention import segments
 from ..attention.balance import find_tile
 from ..attention.keys import Source, locate, row_starts
 from ..attention.sequences import find_keys, split_keys
-from ..attention.softmax import FLOOR, LOG2_E, UNIT, finish, units
+from ..attention.softmax import FLOOR, LOG2_E, finish, invariant_total
 from ..specs import LATENT_DIMS, View
 from . import rings
 from .blocks import ROWS, for_values
@@ -115,7 +115,7 @@ def _sweep(
         p = gl.convert_layout(weights.to(mains.dtype), gl.DotOperandLayout(0, SUMS, k_width=2))
         peak, pv = new_peak, mma(p, keys, acc * for_values(decay, acc), is_async=True)
         if INVARIANT:
-            total = total * decay + gl.sum(units(weights), 1).to(gl.float32) * UNIT
+            total = total * decay + invariant_total(weights)
         else:
             totals = totals * decay[:, None] + weights
         acc, p = mma_wait(0, deps=[pv, p])
