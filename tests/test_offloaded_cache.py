@@ -76,7 +76,7 @@ def test_what_is_stored_stays_where_it_is_and_is_read_once_a_step(ops, monkeypat
 def test_chunks_hold_whole_pages(ops):
     stream = importlib.import_module(f"{ops.__name__}._offload.stream")
     pages = [(page, page) for page in torch.zeros(1, 1030, 1, 1).split(100, 1)]
-    steps = stream.steps([stream.Segment(pages, on_host=True)], slice(0, 1), 0, 1030, 450, warm=True)
+    steps = stream.steps([stream.Segment(pages, on_host=True)], slice(0, 1), 0, 1030, 450)
     assert [[k.shape[1] for k, _ in step.chunk] for step in steps] == [[100] * 4, [100] * 4, [100, 100, 30]]
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from . import _checks as check
 from . import _core, _debug, _dispatch
+from ._launch import runtime
 from ._offload import plan, stream
-from ._offload.staging import Stager
+from ._offload.staging import Stager, is_direct
 from ._ops import add_op_namespace_prefix
 from ._problem import Problem
 
@@ -61,18 +62,16 @@ def offloaded_attention(
         2**30 if size is None else check.integer(name, size, minimum=1)
         for name, size in (("q_chunk_size", q_chunk_size), ("kv_chunk_size", kv_chunk_size))
     ]
-    per_query, per_key = plan.query_bytes(*whole.out.shape[2:]), _key_bytes(k, v)
-    tokens, keys = min(whole.q.shape[1], limits[0]), min(k.shape[-3], limits[1])
-    sizes = plan.choose("budget", check.integer("budget", budget), whole.batch, tokens, keys, per_query, per_key)
+    limits.append(check.integer("budget", budget))
 
     if check.flag("return_lse", return_lse):
         whole.lse = whole.q.new_empty(whole.q.shape[:3], dtype=torch.float32)
     tensors = [x if x is None or x.dim() == 4 else x[None] for x in (k, v, k_tail, v_tail)]
     with torch.no_grad():
         if _dispatch.is_traced(q):
-            _run_op(tensors, list(sizes), *_dispatch.fields(whole))
+            _run_op(tensors, limits, *_dispatch.fields(whole))
         else:
-            _run(tensors, sizes, whole)
+            _run(tensors, limits, whole)
     _dispatch.refuse_gradients((whole.out, whole.lse), (q, k_tail, v_tail, k, v, sinks, whole.k_scale, whole.v_scale))
     return _core.result(whole, q, out)
 
@@ -100,9 +99,17 @@ def _key_bytes(k: Tensor, v: Tensor) -> int:
     return k.shape[-2] * (k.shape[-1] + v.shape[-1]) * k.element_size()
 
 
-def _run(tensors: list[Tensor | None], sizes: plan.Plan, whole: Problem) -> None:
+def _plan(whole: Problem, k: Tensor, v: Tensor, most_queries: int, most_keys: int, budget: int) -> plan.Plan:
+    _, tokens, heads, v_dim = whole.out.shape
+    counts = whole.batch, min(tokens, most_queries), min(k.shape[1], most_keys)
+    wave = plan.wave_queries(runtime.card(whole.q.device).cores if whole.q.is_cuda else 1, heads)
+    return plan.choose("budget", budget, *counts, plan.query_bytes(heads, v_dim), _key_bytes(k, v), wave)
+
+
+def _run(tensors: list[Tensor | None], limits: list[int], whole: Problem) -> None:
     k, v, k_tail, v_tail = tensors
     assert k is not None and v is not None
+    sizes = _plan(whole, k, v, *limits)
     if whole.q.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("offloaded_attention waits for its copies on the host, so a CUDA graph cannot capture it")
     segments = [stream.Segment([(k, v)], on_host=True)]
@@ -116,9 +123,13 @@ def _run(tensors: list[Tensor | None], sizes: plan.Plan, whole: Problem) -> None
     out = whole.out
     overlaps = not whole.own_out and any(_core.shares_memory(out, x) for x in (whole.q, *tensors))
     work = dataclasses.replace(whole, out=torch.empty_like(out)) if overlaps else whole
+    # Under a window, a key meets only the queries that are near it.
+    readers = min(sizes.queries, whole.left + whole.right + 1)
+    flops_per_byte = 2 * whole.q.shape[2] // (k.shape[2] * k.element_size())
+    growth = plan.growth(readers, flops_per_byte, is_direct(k[0], v[0]))
     stager = Stager(whole.q.device, sizes.rows * sizes.keys * _key_bytes(k, v))
     try:
-        stream.attend(work, segments, sizes, stager, warm=whole.q.shape[1] < plan.LINK_BOUND_QUERIES)
+        stream.attend(work, segments, sizes, stager, growth)
     finally:
         stager.finish()
     if overlaps:
@@ -127,8 +138,8 @@ def _run(tensors: list[Tensor | None], sizes: plan.Plan, whole: Problem) -> None
 
 _run_op = torch.library.custom_op(
     add_op_namespace_prefix("offloaded_attention"),
-    lambda tensors, sizes, *fields: _run(tensors, plan.Plan(*sizes), Problem(*fields)),
+    lambda tensors, limits, *fields: _run(tensors, limits, Problem(*fields)),
     mutates_args=("out", "lse"),
-    schema="(Tensor?[] tensors, SymInt[] sizes, " + _dispatch.schema(Problem, ("out", "lse"))[1:],
+    schema="(Tensor?[] tensors, SymInt[] limits, " + _dispatch.schema(Problem, ("out", "lse"))[1:],
 )
 _run_op.register_fake(lambda *arguments: None)

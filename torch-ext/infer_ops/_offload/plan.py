@@ -1,5 +1,6 @@
 """Shares a GPU memory budget out between staging buffers and fp32 partial results. Pure functions of shapes."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,10 +9,11 @@ from .._tuning import ceil_div
 DEFAULT_BUDGET = 2**30
 BUFFERS = 3  # one is read, one is filled, and one absorbs a chunk that takes little time to attend to
 TILE = 128  # tokens; chunks are multiples of it where they can be
-MAX_CHUNK_BYTES = 2**27
-FIRST_CHUNK_BYTES = 2**23  # nothing hides the first copy, so chunks start small and grow
-GROWTH = 4
+LONG_BLOCK = 2**15  # queries, enough to hide the copies from slow, pageable memory
+LONG_CHUNK_BYTES = 2**27  # enough to hide Python
+FIRST_CHUNK_BYTES = 2**24  # nothing hides the first copy, so chunks start small and grow
 LINK_BOUND_QUERIES = 512  # with fewer, only the copies count, and small ones would leave the link waiting for Python
+DIRECT_FLOPS, BOUNCED_FLOPS = 2**14, 2**16  # that an H100 does while one byte arrives: at 40 GB/s, and at 10
 SLACK_BYTES = 2**13  # alignment, and the allocator's rounding of small tensors
 
 
@@ -19,6 +21,7 @@ class Plan(NamedTuple):
     rows: int  # sequences that are attended to at once
     queries: int  # of each, in a block
     keys: int  # of each, in a chunk
+    unit: int  # blocks are multiples of it where they can be
     scratch_bytes: int  # for split KV
 
 
@@ -27,39 +30,79 @@ def query_bytes(heads: int, v_dim: int) -> int:
     return 4 * heads * (v_dim + 3)
 
 
+def wave_queries(cores: int, heads: int) -> int:
+    """The fewest queries whose tiles share out evenly. On a chunk all take equally long, so a few more add a round."""
+    return TILE * cores // math.gcd(cores, heads)
+
+
 def choose(
-    name: str, budget: int, rows: int, queries: int, keys: int, per_query: int, per_key: int, all_rows: bool = False
+    name: str,
+    budget: int,
+    rows: int,
+    queries: int,
+    keys: int,
+    per_query: int,
+    per_key: int,
+    wave: int = TILE,
+    all_rows: bool = False,
 ) -> Plan:
-    """Long chunks and blocks come before several rows at once: each block copies the keys that it sees anew."""
-    unit = rows if all_rows else 1
-    per_query, per_key, queries, keys = unit * per_query, unit * per_key, max(queries, 1), max(keys, 1)
-    few_queries, few_keys = min(queries, TILE), min(keys, TILE)
-    least = few_queries * per_query + BUFFERS * few_keys * per_key + SLACK_BYTES
+    """Each block copies the keys that it sees anew, and each chunk reads and rewrites the block's partial results.
+
+    So a long block comes first, then chunks that are as long, which cover its diagonal in one launch, then more rows.
+    """
+    group = rows if all_rows else 1
+    per_query, per_key, queries, keys = group * per_query, group * per_key, max(queries, 1), max(keys, 1)
+    few_keys = min(keys, TILE)
+    least = min(queries, TILE) * per_query + BUFFERS * few_keys * per_key + SLACK_BYTES
     if budget < least:
         raise ValueError(f"{name} must be at least {least} bytes for these shapes, got {budget}")
     spare = budget - least
-    chunk_bytes = max(min(few_keys * per_key + spare // 10, MAX_CHUNK_BYTES), few_keys * per_key)
     scratch_bytes = min(spare // 32, 2**26)
-    # An eighth of what is left stays free: the allocator hands out up to 1 MiB more than each large tensor needs.
-    state_bytes = (
-        few_queries * per_query + (spare - scratch_bytes - BUFFERS * (chunk_bytes - few_keys * per_key)) * 7 // 8
+    # Some stays free: the allocator hands out up to 1 MiB more than each large tensor needs.
+    room = budget - SLACK_BYTES - scratch_bytes - min(spare // 8, 2**24)
+    block = min(queries, ceil_div(LONG_BLOCK, wave) * wave)
+    chunk_bytes = max(
+        few_keys * per_key,
+        min(few_keys * per_key + spare // 10, LONG_CHUNK_BYTES),
+        min(block * per_key, (room - block * per_query) // BUFFERS),
     )
-    keys, queries = _fit(keys, chunk_bytes // per_key), _fit(queries, state_bytes // per_query)
-    units = min(rows // unit, chunk_bytes // (keys * per_key), state_bytes // (queries * per_query))
-    return Plan(unit * max(units, 1), queries, keys, scratch_bytes)
+    keys = _fit(keys, chunk_bytes // per_key)
+    queries = _fit(queries, (room - BUFFERS * keys * per_key) // per_query, wave)
+    groups = min(chunk_bytes // (keys * per_key), room // (queries * per_query + BUFFERS * keys * per_key))
+    rows = group * max(min(groups, rows // group), 1)
+    return Plan(rows, queries, keys, TILE if queries % wave else wave, scratch_bytes)
 
 
-def spans(first: int, end: int, most: int, start_with: int | None = None, unit: int = TILE) -> Iterator[slice]:
-    """Cuts a range into even spans of at most `most`, in whole `unit`s, after some that grow from `start_with`."""
-    size = most if start_with is None else _fit(most, max(start_with, TILE))
+def growth(queries: int, flops_per_byte: int, is_direct: bool) -> int | None:
+    """How many times longer a chunk can be than the last, and still arrive while `queries` attend to that.
+
+    None if chunks should not start small. The FLOPs are those of one query on a byte of KV.
+    """
+    if queries < LINK_BOUND_QUERIES:
+        return None
+    return max(queries * flops_per_byte // (DIRECT_FLOPS if is_direct else BOUNCED_FLOPS), 2)
+
+
+def spans(first: int, end: int, most: int, unit: int = TILE) -> Iterator[slice]:
+    """Cuts a range into the fewest spans of at most `most`, as even as whole `unit`s allow. Longer ones come first."""
+    while first < end:
+        even = ceil_div(end - first, ceil_div(end - first, most))
+        stop = min(first + min(ceil_div(even, unit) * unit, most), end)
+        yield slice(first, stop)
+        first = stop
+
+
+def growing_spans(first: int, end: int, most: int, start_with: int, factor: int) -> Iterator[slice]:
+    """`spans`, after some that grow from `start_with`."""
+    size = _fit(most, max(start_with, TILE))
     while size < most and end - first > 2 * size:
         yield slice(first, first + size)
-        first, size = first + size, GROWTH * size
-    if first < end:
-        even = ceil_div(end - first, ceil_div(end - first, most))
-        size = min(ceil_div(even, unit) * unit, most)
-        yield from (slice(start, min(start + size, end)) for start in range(first, end, size))
+        first, size = first + size, factor * size
+    yield from spans(first, end, most)
 
 
-def _fit(count: int, room: int) -> int:
-    return count if count <= room else room // TILE * TILE
+def _fit(count: int, room: int, unit: int = TILE) -> int:
+    """All of `count`, or else the room in whole units, or in whole tiles if that would waste over an eighth of it."""
+    if count <= room:
+        return count
+    return room - room % (unit if room % unit <= room // 8 else TILE)

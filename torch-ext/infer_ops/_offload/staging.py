@@ -13,7 +13,7 @@ from torch import Tensor
 from .._tuning import ceil_div
 from .plan import BUFFERS
 
-BOUNCE_BYTES, BOUNCE_BUFFERS = 2**25, 4  # powers of two, which torch's pinned allocator does not round up
+BOUNCE_BYTES, BOUNCE_BUFFERS = 2**24, 2  # few enough to stay in the CPU's cache; torch pins memory in powers of two
 ALIGNMENT = 256
 
 Pair = tuple[Tensor, Tensor]
@@ -92,7 +92,7 @@ class Stager:
                 if by_token:
                     target, sources = target.transpose(0, 1), tuple(x.transpose(0, 1) for x in sources)
                 places = target.split_with_sizes([x.shape[1 - by_token] for x in sources], 1 - by_token)
-                if self.stream is not None and _is_direct(places[0], sources[0]):
+                if self.stream is not None and places[0].is_contiguous() and is_direct(sources[0]):
                     torch._foreach_copy_(places, sources, non_blocking=True)
                 else:
                     for place, source in zip(places, sources, strict=True):
@@ -114,7 +114,7 @@ class Stager:
             target.copy_(source)
             return
         pinned = source.is_pinned()
-        if _is_direct(target, source):
+        if target.is_contiguous() and is_direct(source):
             target.copy_(source, non_blocking=True)
         elif not target.is_contiguous() or source[0].nbytes > BOUNCE_BYTES or (pinned and _has_long_rows(source)):
             for row in range(len(source)):
@@ -136,9 +136,9 @@ class Stager:
         sent.record(self.stream)
 
 
-def _is_direct(target: Tensor, source: Tensor) -> bool:
+def is_direct(*sources: Tensor) -> bool:
     """The link runs at full rate, and without holding up the host, only from pinned and dense memory."""
-    return target.is_contiguous() and source.is_contiguous() and source.is_pinned()
+    return all(x.is_contiguous() and x.is_pinned() for x in sources)
 
 
 def _identify(chunk: Chunk) -> list[tuple[int, Any]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core import parts, run
 from .._problem import Problem
-from .plan import FIRST_CHUNK_BYTES, TILE, Plan, spans
+from .plan import FIRST_CHUNK_BYTES, TILE, Plan, growing_spans, spans
 from .staging import Chunk, Pair, Stager
 
 
@@ -41,10 +41,12 @@ class Step(NamedTuple):
     end_key: int
 
 
-def attend(whole: Problem, segments: Sequence[Segment], plan: Plan, stager: Stager | None, warm: bool = False) -> None:
+def attend(
+    whole: Problem, segments: Sequence[Segment], plan: Plan, stager: Stager | None, growth: int | None = None
+) -> None:
     """Fills `whole.out` and `whole.lse`. Its own `k` and `v` have no tokens: the keys are those of `segments`.
 
-    `stager` may be None if none of them is on the host. `warm` says that the first chunks need not start small.
+    `stager` may be None if none of them is on the host. With `growth`, the first block's chunks start small.
     """
     batch, tokens = whole.q.shape[:2]
     keys = sum(segment.tokens for segment in segments)
@@ -52,27 +54,31 @@ def attend(whole: Problem, segments: Sequence[Segment], plan: Plan, stager: Stag
     whole.scratch_bytes = plan.scratch_bytes
     for first_row in range(0, batch, plan.rows):
         rows = slice(first_row, min(first_row + plan.rows, batch))
-        for queries in spans(0, tokens, tokens if is_one_launch else plan.queries):
+        for queries in spans(0, tokens, tokens if is_one_launch else plan.queries, plan.unit):
             low = keys - tokens + queries.start - whole.left
             high = keys - tokens + queries.stop + whole.right
-            work = list(steps(segments, rows, low, high, plan.keys, warm))
+            work = list(steps(segments, rows, low, high, plan.keys, growth))
             empty = Step([(whole.k[rows], whole.v[rows])], False, 0, 0)
             _attend_block(whole, keys, rows, queries, work or [empty], stager)
-            warm = True
+            growth = None
 
 
-def steps(segments: Sequence[Segment], rows: slice, low: int, high: int, most: int, warm: bool) -> Iterator[Step]:
+def steps(
+    segments: Sequence[Segment], rows: slice, low: int, high: int, most: int, growth: int | None = None
+) -> Iterator[Step]:
     """The chunks that hold the keys `low .. high - 1`."""
     offset = 0
     for segment in segments:
         first, end = max(low - offset, 0), min(high - offset, segment.tokens)
         if first < end:
-            per_key = sum(x[rows, 0].nbytes for x in segment.pages[0])
             size = segment.pages[0][0].shape[1]
-            if warm and len(segment.pages) > 1 and size <= most:  # a page that is cut takes more copies
+            if growth is not None:
+                per_key = sum(x[rows, 0].nbytes for x in segment.pages[0])
+                cuts = growing_spans(first, end, most, FIRST_CHUNK_BYTES // per_key, growth)
+            elif len(segment.pages) > 1 and size <= most:  # a page that is cut takes more copies
                 cuts = spans(first, end, most // size * size, unit=size)
             else:
-                cuts = spans(first, end, most, None if warm else FIRST_CHUNK_BYTES // per_key)
+                cuts = spans(first, end, most)
             for span in cuts if segment.on_host else [slice(first, end)]:
                 yield Step(segment.cut(rows, span), segment.on_host, offset + span.start, offset + span.stop)
         offset += segment.tokens

@@ -130,7 +130,7 @@ class OffloadedLayer(StoringLayer):
         with torch.inference_mode():
             on_host, leaving = self.host.segment(), self._store(k, v)
             segments = [Segment([self._held()], False), on_host, Segment([leaving], False)]
-            stream.attend(whole, segments, self.plan, self._stager() if on_host.pages else None, warm=True)
+            stream.attend(whole, segments, self.plan, self._stager() if on_host.pages else None)
             if following is not None:
                 following.prefetch()
         _dispatch.refuse_gradients([whole.out], [q])
@@ -139,7 +139,7 @@ class OffloadedLayer(StoringLayer):
     def prefetch(self) -> None:
         if self.is_initialized and self.host.tokens:
             rows = slice(0, self.plan.rows)
-            steps = stream.steps([self.host.segment()], rows, 0, self.host.tokens, self.plan.keys, warm=True)
+            steps = stream.steps([self.host.segment()], rows, 0, self.host.tokens, self.plan.keys)
             self._stager().prefetch(step.chunk for step in steps)
 
     def reset(self) -> None:
