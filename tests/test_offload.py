@@ -105,6 +105,13 @@ def test_keys_that_no_query_sees_are_not_copied(ops, copied):
     assert copied == [128, 256, 384, 512]
 
 
+def test_the_first_chunks_of_a_long_prompt_are_small(ops, copied, monkeypatch):
+    monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._offload.stream"), "FIRST_CHUNK_BYTES", 1)
+    batch = Batch(BEST, [(1100, 1100)])
+    batch.check(offloaded(ops, batch, causal=True), True)
+    assert copied == [128, 256, 384, 332]
+
+
 @pytest.mark.parametrize("layout", ["memory-mapped", "heads first", "tokens first", "fused", "strided dim"])
 def test_host_layouts(ops, tmp_path, layout):
     batch = Batch(BEST, [(5, 70)] * 2)

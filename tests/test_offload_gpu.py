@@ -57,6 +57,21 @@ def test_back_to_back_calls_on_a_source_that_is_rewritten(ops, stall, stall_each
     assert [result.unique().tolist() for result in results] == [[5], [15], [25]]
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("rows, tail", [(1, 0), (2, 300), (1, 2400)])
+def test_a_prompt_whose_chunks_grow(ops, stall, stall_each_launch, monkeypatch, pinned, rows, tail):
+    monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._offload.stream"), "FIRST_CHUNK_BYTES", 1)
+    monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._offload.staging"), "BOUNCE_BYTES", 2**14)
+    batch = Batch(GPU, [(1100, 2500)] * rows)
+    q, k, v = (torch.stack(x) for x in (batch.q, batch.k, batch.v))
+    host = [x[:, : 2500 - tail].cpu() for x in (k, v)]
+    host = [x.pin_memory() if pinned else x for x in host]
+    options = {"k_tail": k[:, 2500 - tail :], "v_tail": v[:, 2500 - tail :], "kv_chunk_size": 640}
+    stall()
+    result = ops.offloaded_attention(q, *host, causal=True, return_lse=True, **options)
+    batch.check([x.flatten(0, 1) for x in result], True)
+
+
 @pytest.mark.parametrize("dense", [False, True])
 def test_waits_for_a_pending_write_to_the_host(ops, stall, dense):
     memory, ones = torch.zeros(64, 1, 32).half().pin_memory(), torch.ones(64, 1, 32, device=GPU).half()
@@ -117,8 +132,8 @@ def test_runs_on_the_hopper_kernel(ops, monkeypatch, causal, sinks, window):
     batch.check([x.flatten(0, 1) for x in result], **options)
 
 
-@pytest.mark.parametrize("queries, keys", [(1, 2**17), (2**13, 2**13), (2**13, 2**16)])
-@pytest.mark.parametrize("budget", [2**24, 2**27])
+@pytest.mark.parametrize("queries, keys", [(1, 2**17), (2**13, 2**13), (2**13, 2**16), (2**16, 2**16)])
+@pytest.mark.parametrize("budget", [2**24, 2**27, 2**30])
 def test_gpu_memory_stays_within_the_budget(ops, queries, keys, budget):
     q, v = torch.zeros(queries, 32, 128, dtype=torch.bfloat16, device=GPU), torch.ones(keys, 8, 128).bfloat16()
     out = torch.empty_like(q)

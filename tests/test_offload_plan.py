@@ -70,7 +70,7 @@ def test_short_sequences_are_attended_to_together(plan):
     assert plan.choose("budget", 2**28, 512, 128, 256, QUERY_BYTES, KEY_BYTES, WAVE).rows >= 16
 
 
-@pytest.mark.parametrize("is_direct, expected", [(True, [4096, 28672]), (False, [4096, 8192, 20480])])
+@pytest.mark.parametrize("is_direct, expected", [(True, [4096, 28672]), (False, [4096, 8192, 10240, 10240])])
 def test_chunks_grow_more_slowly_from_pageable_memory(plan, is_direct, expected):
     assert lengths(plan.growing_spans(0, 2**15, 2**15, 4096, plan.growth(2**15, 4, is_direct))) == expected
     assert plan.growth(1, 4, is_direct) is None

@@ -9,7 +9,7 @@ from . import _checks as check
 from . import _core, _debug, _dispatch
 from ._launch import runtime
 from ._offload import plan, stream
-from ._offload.staging import Stager, is_direct
+from ._offload.staging import Stager, is_direct, key_bytes
 from ._ops import add_op_namespace_prefix
 from ._problem import Problem
 
@@ -95,15 +95,11 @@ def _check_tail(q: Tensor, k: Tensor, v: Tensor, k_tail: Tensor | None, v_tail: 
             check.shape(f"{name}_tail", tail, shape, f"that of {name}, with k_tail's tokens")
 
 
-def _key_bytes(k: Tensor, v: Tensor) -> int:
-    return k.shape[-2] * (k.shape[-1] + v.shape[-1]) * k.element_size()
-
-
 def _plan(whole: Problem, k: Tensor, v: Tensor, most_queries: int, most_keys: int, budget: int) -> plan.Plan:
     _, tokens, heads, v_dim = whole.out.shape
     counts = whole.batch, min(tokens, most_queries), min(k.shape[1], most_keys)
     wave = plan.wave_queries(runtime.card(whole.q.device).cores if whole.q.is_cuda else 1, heads)
-    return plan.choose("budget", budget, *counts, plan.query_bytes(heads, v_dim), _key_bytes(k, v), wave)
+    return plan.choose("budget", budget, *counts, plan.query_bytes(heads, v_dim), key_bytes(k, v), wave)
 
 
 def _run(tensors: list[Tensor | None], limits: list[int], whole: Problem) -> None:
@@ -127,7 +123,7 @@ def _run(tensors: list[Tensor | None], limits: list[int], whole: Problem) -> Non
     readers = min(sizes.queries, whole.left + whole.right + 1)
     flops_per_byte = 2 * whole.q.shape[2] // (k.shape[2] * k.element_size())
     growth = plan.growth(readers, flops_per_byte, is_direct(k[0], v[0]))
-    stager = Stager(whole.q.device, sizes.rows * sizes.keys * _key_bytes(k, v))
+    stager = Stager(whole.q.device, sizes.rows * sizes.keys * key_bytes(k, v))
     try:
         stream.attend(work, segments, sizes, stager, growth)
     finally:

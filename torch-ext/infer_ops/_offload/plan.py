@@ -93,12 +93,12 @@ def spans(first: int, end: int, most: int, unit: int = TILE) -> Iterator[slice]:
 
 
 def growing_spans(first: int, end: int, most: int, start_with: int, factor: int) -> Iterator[slice]:
-    """`spans`, after some that grow from `start_with`."""
+    """Spans that start at `start_with`, of which none is over `factor` times as long as the last."""
     size = _fit(most, max(start_with, TILE))
     while size < most and end - first > 2 * size:
         yield slice(first, first + size)
         first, size = first + size, factor * size
-    yield from spans(first, end, most)
+    yield from spans(first, end, min(size, most))
 
 
 def _fit(count: int, room: int, unit: int = TILE) -> int:

@@ -85,8 +85,9 @@ class Stager:
         slot, self.uses = self.uses % BUFFERS, self.uses + 1
         tokens = sum(k.shape[1] for k, _ in chunk)
         by_token = _is_token_major(chunk[0][0])
-        k = _carve(self.buffers[slot], chunk[0][0], tokens, by_token)
-        v = _carve(self.buffers[slot, ceil_div(k.nbytes, ALIGNMENT) * ALIGNMENT :], chunk[0][1], tokens, by_token)
+        memory, start = self.buffers.view(chunk[0][0].dtype), slot * self.buffers.shape[1]
+        k = _carve(memory, start, chunk[0][0], tokens, by_token)
+        v = _carve(memory, start + ceil_div(k.nbytes, ALIGNMENT) * ALIGNMENT, chunk[0][1], tokens, by_token)
         with self._filling(slot):
             for target, sources in zip((k, v), zip(*chunk, strict=True), strict=True):
                 if by_token:
@@ -136,6 +137,11 @@ class Stager:
         sent.record(self.stream)
 
 
+def key_bytes(k: Tensor, v: Tensor) -> int:
+    """Of one token's key and value."""
+    return k.shape[-2] * (k.shape[-1] + v.shape[-1]) * k.element_size()
+
+
 def is_direct(*sources: Tensor) -> bool:
     """The link runs at full rate, and without holding up the host, only from pinned and dense memory."""
     return all(x.is_contiguous() and x.is_pinned() for x in sources)
@@ -154,7 +160,7 @@ def _has_long_rows(tensor: Tensor) -> bool:
     return tensor[0].is_contiguous() and (len(tensor) == 1 or tensor[0].nbytes >= 2**17)
 
 
-def _carve(memory: Tensor, like: Tensor, tokens: int, by_token: bool) -> Tensor:
+def _carve(memory: Tensor, first_byte: int, like: Tensor, tokens: int, by_token: bool) -> Tensor:
     rows, _, heads, dim = like.shape
-    flat = memory[: rows * tokens * heads * dim * like.element_size()].view(like.dtype)
-    return flat.view(tokens, rows, heads, dim).transpose(0, 1) if by_token else flat.view(rows, tokens, heads, dim)
+    outer = (heads * dim, rows * heads * dim) if by_token else (tokens * heads * dim, heads * dim)
+    return memory.as_strided((rows, tokens, heads, dim), (*outer, dim, 1), first_byte // like.element_size())

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._core import parts, run
 from .._problem import Problem
 from .plan import FIRST_CHUNK_BYTES, TILE, Plan, growing_spans, spans
-from .staging import Chunk, Pair, Stager
+from .staging import Chunk, Pair, Stager, key_bytes
 
 
 class Segment(NamedTuple):
@@ -58,6 +58,9 @@ def attend(
             low = keys - tokens + queries.start - whole.left
             high = keys - tokens + queries.stop + whole.right
             work = list(steps(segments, rows, low, high, plan.keys, growth))
+            if growth and stager and work and work[0].chunk[0][0].is_pinned():
+                # The link would otherwise rest while Python starts the first kernels.
+                stager.prefetch(step.chunk for step in work[:2] if step.on_host)
             empty = Step([(whole.k[rows], whole.v[rows])], False, 0, 0)
             _attend_block(whole, keys, rows, queries, work or [empty], stager)
             growth = None
@@ -73,7 +76,7 @@ def steps(
         if first < end:
             size = segment.pages[0][0].shape[1]
             if growth is not None:
-                per_key = sum(x[rows, 0].nbytes for x in segment.pages[0])
+                per_key = (rows.stop - rows.start) * key_bytes(*segment.pages[0])
                 cuts = growing_spans(first, end, most, FIRST_CHUNK_BYTES // per_key, growth)
             elif len(segment.pages) > 1 and size <= most:  # a page that is cut takes more copies
                 cuts = spans(first, end, most // size * size, unit=size)
