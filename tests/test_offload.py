@@ -102,7 +102,7 @@ def test_keys_that_no_query_sees_are_not_copied(ops, copied):
     assert sum(copied) == 100
     copied.clear()
     offloaded(ops, Batch(BEST, [(512, 512)]), causal=True, q_chunk_size=128)
-    assert copied == [128, 256, 384, 512]
+    assert copied == [512, 384, 256, 128]
 
 
 def test_the_first_chunks_of_a_long_prompt_are_small(ops, copied, monkeypatch):

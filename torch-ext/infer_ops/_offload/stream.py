@@ -52,9 +52,11 @@ def attend(
     keys = sum(segment.tokens for segment in segments)
     is_one_launch = [segment.on_host for segment in segments if segment.tokens] == [False]
     whole.scratch_bytes = plan.scratch_bytes
+    # The last queries see the most keys. They go first, so that the copies get ahead for the blocks with less to do.
+    blocks = list(spans(0, tokens, tokens if is_one_launch else plan.queries, plan.unit))[::-1]
     for first_row in range(0, batch, plan.rows):
         rows = slice(first_row, min(first_row + plan.rows, batch))
-        for queries in spans(0, tokens, tokens if is_one_launch else plan.queries, plan.unit):
+        for queries in blocks:
             low = keys - tokens + queries.start - whole.left
             high = keys - tokens + queries.stop + whole.right
             work = list(steps(segments, rows, low, high, plan.keys, growth))
