@@ -107,7 +107,7 @@ def test_the_cache_under_a_stall(ops, stall, stall_each_launch, cache_budget):
     expected = model(ids).logits
     model.set_attn_implementation(ops.hf.register())
     cache, logits = ops.hf.OffloadedCache(model.config, cache_budget, workspace=600_000), []
-    for chunk in ids.split([400, 297, 1, 1, 1], 1):
+    for chunk in ids.split([400, 1, 296, 1, 1, 1], 1):
         stall()
         logits.append(model(chunk, **{models.CACHE: cache}).logits)
     torch.testing.assert_close(torch.cat(logits, 1), expected, rtol=1e-3, atol=1e-3)
@@ -141,6 +141,21 @@ def test_gpu_memory_stays_within_the_budget(ops, queries, keys, budget):
     before = torch.cuda.memory_allocated()
     ops.offloaded_attention(q, v, v, causal=True, budget=budget, out=out)
     assert torch.cuda.max_memory_allocated() - before <= budget and (out == 1).all()
+
+
+def test_the_cache_stays_within_its_workspace_over_two_turns(ops):
+    config, workspace = models.transformers.LlamaConfig(num_hidden_layers=1, num_key_value_heads=8), 2**27
+    config._attn_implementation = ops.hf.register()
+    cache = ops.hf.OffloadedCache(config, workspace=workspace)
+    attend = models.transformers.AttentionInterface()["infer_ops"]
+    q, kv = (torch.ones(1, 8192, heads, 128, dtype=torch.bfloat16, device=GPU).transpose(1, 2) for heads in (32, 8))
+    before = torch.cuda.memory_allocated()
+    for count in 8192, 8192, 1, 1, 8192, 1:
+        torch.cuda.reset_peak_memory_stats()
+        new = kv[:, :, :count]
+        out = attend(None, q[:, :, :count], *cache.update(new, new, 0), None)[0]
+        assert torch.cuda.max_memory_allocated() - before - out.nbytes <= workspace and (out == 1).all()
+        del out
 
 
 def test_capture_is_refused(ops):

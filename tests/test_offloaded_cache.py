@@ -73,6 +73,16 @@ def test_what_is_stored_stays_where_it_is_and_is_read_once_a_step(ops, monkeypat
     assert 0 <= cache.host_bytes / 2 - 100 * TOKEN_BYTES < 1.1 * 2**15
 
 
+def test_decoding_reads_longer_chunks_and_a_second_prompt_is_still_right(ops):
+    model, ids = ours(ops), IDS.repeat(1, 4)
+    cache, logits, sizes = ops.hf.OffloadedCache(model.config, workspace=2_000_000), [], []
+    for chunk in ids.split([300, 1, 1, 297, 1], 1):
+        logits.append(model(chunk, **{CACHE: cache}).logits)
+        sizes += [stager.chunk_bytes // TOKEN_BYTES for stager in cache.link.stagers.values()]
+    assert sizes == [128, 256, 256, 128, 256]
+    torch.testing.assert_close(torch.cat(logits, 1), model(ids).logits, rtol=5e-4, atol=5e-4)
+
+
 def test_chunks_hold_whole_pages(ops):
     stream = importlib.import_module(f"{ops.__name__}._offload.stream")
     pages = [(page, page) for page in torch.zeros(1, 1030, 1, 1).split(100, 1)]

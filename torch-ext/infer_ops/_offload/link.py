@@ -12,13 +12,19 @@ class Link:
     """A device's buffers are made when it first needs them."""
 
     def __init__(self, workspace: int) -> None:
-        self.workspace = workspace
+        self.workspace, self.is_decoding = workspace, False
         self.stagers: dict[torch.device, Stager] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the cache starts without buffers. The pages are copied after this, so writes must have ended."""
         self.settle()
         return Link, (self.workspace,)
+
+    def switch(self, is_decoding: bool) -> None:
+        """Decoding has longer chunks, whose buffers take the room of a prompt's partial results."""
+        if is_decoding != self.is_decoding:
+            self.settle()
+            self.stagers, self.is_decoding = {}, is_decoding
 
     def stager(self, device: torch.device, chunk_bytes: int) -> Stager:
         if device not in self.stagers or self.stagers[device].chunk_bytes < chunk_bytes:

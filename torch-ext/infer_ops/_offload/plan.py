@@ -64,7 +64,7 @@ def choose(
     chunk_bytes = max(
         few_keys * per_key,
         min(few_keys * per_key + spare // 10, LONG_CHUNK_BYTES),
-        min(block * per_key, (room - block * per_query) // BUFFERS),
+        min(max(block * per_key, LONG_CHUNK_BYTES), (room - block * per_query) // BUFFERS),
     )
     keys = _fit(keys, chunk_bytes // per_key)
     queries = _fit(queries, (room - BUFFERS * keys * per_key) // per_query, wave)

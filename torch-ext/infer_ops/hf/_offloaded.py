@@ -70,7 +70,10 @@ class OffloadedLayer(StoringLayer):
         self.host, rows = HostPages(k, v), k.shape[0]
         self.token_bytes = max(sum(self.host.token_bytes), 1)
         sizes = plan.query_bytes(self.heads, v.shape[3]), self.token_bytes // max(rows, 1)
-        self.plan = plan.choose("workspace", self.link.workspace, rows, UNBOUNDED, UNBOUNDED, *sizes, all_rows=True)
+        self.plans = {
+            is_decoding: plan.choose("workspace", self.link.workspace, rows, queries, UNBOUNDED, *sizes, all_rows=True)
+            for is_decoding, queries in ((False, UNBOUNDED), (True, plan.TILE))
+        }
         self.resident = [x.new_empty(rows, 0, *x.shape[2:]) for x in (k, v)]
         self.room, self.is_initialized = self.budget // self.token_bytes, True
 
@@ -85,6 +88,10 @@ class OffloadedLayer(StoringLayer):
         check.shape("the new keys", k, expected, "the rows and heads that the cache holds")
         stored = Stored(functools.partial(self._attend, k, v, following))
         return stored, stored
+
+    @property
+    def sizes(self) -> plan.Plan:
+        return self.plans[self.link.is_decoding]
 
     def _held(self) -> tuple[Tensor, Tensor]:
         first = min(self.tokens, self.room)
@@ -108,7 +115,7 @@ class OffloadedLayer(StoringLayer):
         return k[:, staying:], v[:, staying:]
 
     def _stager(self) -> Stager:
-        return self.link.stager(self.host.device, self.plan.keys * self.token_bytes)
+        return self.link.stager(self.host.device, self.sizes.keys * self.token_bytes)
 
     def _attend(
         self,
@@ -127,10 +134,11 @@ class OffloadedLayer(StoringLayer):
         _core.set_window(whole, seen.causal, seen.window)
         _core.set_biases(whole, softcap, sinks)
         _core.set_mask(whole, seen.mask, keys=self.tokens + k.shape[1])
+        self.link.switch(is_decoding=q.shape[1] <= plan.TILE)
         with torch.inference_mode():
             on_host, leaving = self.host.segment(), self._store(k, v)
             segments = [Segment([self._held()], False), on_host, Segment([leaving], False)]
-            stream.attend(whole, segments, self.plan, self._stager() if on_host.pages else None)
+            stream.attend(whole, segments, self.sizes, self._stager() if on_host.pages else None)
             if following is not None:
                 following.prefetch()
         _dispatch.refuse_gradients([whole.out], [q])
@@ -138,8 +146,8 @@ class OffloadedLayer(StoringLayer):
 
     def prefetch(self) -> None:
         if self.is_initialized and self.host.tokens:
-            rows = slice(0, self.plan.rows)
-            steps = stream.steps([self.host.segment()], rows, 0, self.host.tokens, self.plan.keys)
+            rows = slice(0, self.sizes.rows)
+            steps = stream.steps([self.host.segment()], rows, 0, self.host.tokens, self.sizes.keys)
             self._stager().prefetch(step.chunk for step in steps)
 
     def reset(self) -> None:
