@@ -143,6 +143,15 @@ def test_gpu_memory_stays_within_the_budget(ops, queries, keys, budget):
     assert torch.cuda.max_memory_allocated() - before <= budget and (out == 1).all()
 
 
+def test_blocks_of_several_sizes_reserve_no_more_than_the_budget(ops):
+    q, v = torch.zeros(2**17, 32, 128, dtype=torch.bfloat16, device=GPU), torch.ones(2**17, 8, 128).bfloat16()
+    out = torch.empty_like(q)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    ops.offloaded_attention(q, v, v, causal=True, out=out)
+    assert torch.cuda.memory_reserved() - before <= 2**30 and (out == 1).all()
+
+
 def test_the_cache_stays_within_its_workspace_over_two_turns(ops):
     config, workspace = models.transformers.LlamaConfig(num_hidden_layers=1, num_key_value_heads=8), 2**27
     config._attn_implementation = ops.hf.register()

@@ -46,7 +46,8 @@ def test_spans_cover_their_range_once(plan):
             spans = list(spans)
             assert [first, *(span.stop for span in spans)] == [*(span.start for span in spans), end]
             assert all(0 < length <= most for length in lengths(spans))
-        assert len(list(plan.spans(first, end, most, size))) == -(-count // most)
+        even = lengths(plan.blocks(count, most, size))
+        assert sum(even) == count and len(even) == -(-count // most) and even == sorted(even, reverse=True)
 
     check()
 
@@ -56,9 +57,14 @@ def test_long_prompts_take_whole_waves_and_the_same_memory(plan, tokens):
     assert plan.wave_queries(132, 32) == WAVE
     chosen = plan.choose("budget", 2**30, 1, tokens, tokens, QUERY_BYTES, KEY_BYTES, WAVE)
     assert chosen.queries == chosen.keys == 8 * WAVE
-    *whole, last = lengths(plan.spans(0, tokens, chosen.queries, chosen.unit))
+    *whole, last = lengths(plan.blocks(tokens, chosen.queries, chosen.unit))
     assert set(whole) <= {7 * WAVE, 8 * WAVE}
-    assert last > 6 * WAVE  # a short last block would copy every key for a few queries
+    assert last > 6 * WAVE
+
+
+@pytest.mark.parametrize("queries, waves, expected", [(9048, 2, [4608, 4440]), (8576, 1, [2944, 2816, 2816])])
+def test_no_block_copies_every_key_for_a_few_queries(plan, queries, waves, expected):
+    assert lengths(plan.blocks(queries, waves * WAVE, WAVE)) == expected
 
 
 def test_a_small_budget_is_not_rounded_away(plan):

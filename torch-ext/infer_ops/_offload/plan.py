@@ -83,6 +83,13 @@ def growth(queries: int, flops_per_byte: int, is_direct: bool) -> int | None:
     return max(queries * flops_per_byte // (DIRECT_FLOPS if is_direct else BOUNCED_FLOPS), 2)
 
 
+def blocks(queries: int, most: int, unit: int) -> list[slice]:
+    """`spans` in whole `unit`s, unless that leaves one much shorter, since its copies would be hidden by nothing."""
+    cuts = list(spans(0, queries, most, unit))
+    is_even = len(cuts) < 2 or 4 * (queries - cuts[-1].start) >= 3 * cuts[0].stop
+    return cuts if is_even else list(spans(0, queries, most))
+
+
 def spans(first: int, end: int, most: int, unit: int = TILE) -> Iterator[slice]:
     """Cuts a range into the fewest spans of at most `most`, as even as whole `unit`s allow. Longer ones come first."""
     while first < end:

@@ -1,8 +1,9 @@
 """The loop over blocks of queries and chunks of keys. Each launch merges its result into an fp32 carry."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from .._core import parts, run
 from .._problem import Problem
-from .plan import FIRST_CHUNK_BYTES, TILE, Plan, growing_spans, spans
-from .staging import Chunk, Pair, Stager, key_bytes
+from .plan import FIRST_CHUNK_BYTES, TILE, Plan, blocks, growing_spans, spans
+from .staging import Chunk, Pair, Stager, is_direct, key_bytes
 
 
 class Segment(NamedTuple):
@@ -52,19 +53,22 @@ def attend(
     keys = sum(segment.tokens for segment in segments)
     is_one_launch = [segment.on_host for segment in segments if segment.tokens] == [False]
     whole.scratch_bytes = plan.scratch_bytes
-    # The last queries see the most keys. They go first, so that the copies get ahead for the blocks with less to do.
-    blocks = list(spans(0, tokens, tokens if is_one_launch else plan.queries, plan.unit))[::-1]
+    cuts = blocks(tokens, tokens if is_one_launch else plan.queries, plan.unit)
+    # The blocks share their partial results' memory, since the allocator would keep a tensor of each size.
+    size = plan.rows * cuts[0].stop * math.prod(whole.out.shape[2:]) if cuts else 0
+    sums = functools.cache(lambda: whole.q.new_empty(size, dtype=torch.float32))
     for first_row in range(0, batch, plan.rows):
         rows = slice(first_row, min(first_row + plan.rows, batch))
-        for queries in blocks:
+        # The last queries see the most keys. They go first, so that the copies get ahead for blocks with less to do.
+        for queries in reversed(cuts):
             low = keys - tokens + queries.start - whole.left
             high = keys - tokens + queries.stop + whole.right
             work = list(steps(segments, rows, low, high, plan.keys, growth))
-            if growth and stager and work and work[0].chunk[0][0].is_pinned():
+            if growth and stager and work and is_direct(*(x[0] for x in work[0].chunk[0])):
                 # The link would otherwise rest while Python starts the first kernels.
                 stager.prefetch(step.chunk for step in work[:2] if step.on_host)
             empty = Step([(whole.k[rows], whole.v[rows])], False, 0, 0)
-            _attend_block(whole, keys, rows, queries, work or [empty], stager)
+            _attend_block(whole, keys, rows, queries, work or [empty], stager, sums)
             growth = None
 
 
@@ -90,7 +94,13 @@ def steps(
 
 
 def _attend_block(
-    whole: Problem, keys: int, rows: slice, queries: slice, work: list[Step], stager: Stager | None
+    whole: Problem,
+    keys: int,
+    rows: slice,
+    queries: slice,
+    work: list[Step],
+    stager: Stager | None,
+    sums: Callable[[], Tensor],
 ) -> None:
     """A query is carried from the first chunk that it sees, and written to the output with the last."""
     shape = rows.stop - rows.start, queries.stop - queries.start, whole.q.shape[2]
@@ -105,7 +115,7 @@ def _attend_block(
         with stager.staged(step.chunk) if stager and step.on_host else contextlib.nullcontext(step.chunk[0]) as (k, v):
             if carry is None and len(work) > 1:
                 levels = whole.q.new_full(shape, -math.inf, dtype=torch.float32)
-                carry = levels.new_empty((*shape, whole.out.shape[3])), levels
+                carry = sums()[: levels.numel() * whole.out.shape[3]].view(*shape, -1), levels
             for span, is_final in (slice(finished, started), False), (slice(done, finished), True):
                 if span.start < span.stop:
                     place = slice(queries.start + span.start, queries.start + span.stop)
