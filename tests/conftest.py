@@ -118,6 +118,14 @@ def ops(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def no_hoarded_memory():
+    """Workers share the card, and each would keep what its largest test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def no_earlier_calls(request):
     """A call that is like one of an earlier test would repeat its launches, and miss what this test has patched."""
     if "ops" in request.fixturenames:
