@@ -12,7 +12,7 @@ from .. import _core, _dispatch
 from .._offload import plan, stream
 from .._offload.link import Link
 from .._offload.pages import HostPages
-from .._offload.staging import Stager
+from .._offload.staging import Stager, key_bytes
 from .._offload.stream import Segment
 from .._problem import UNBOUNDED
 from . import _stored
@@ -69,7 +69,7 @@ class OffloadedLayer(StoringLayer):
         k, v = key_states.transpose(1, 2), value_states.transpose(1, 2)
         self.host, rows = HostPages(k, v), k.shape[0]
         self.token_bytes = max(sum(self.host.token_bytes), 1)
-        sizes = plan.query_bytes(self.heads, v.shape[3]), self.token_bytes // max(rows, 1)
+        sizes = plan.query_bytes(self.heads, v.shape[3]), key_bytes(k, v)
         self.plans = {
             is_decoding: plan.choose("workspace", self.link.workspace, rows, queries, UNBOUNDED, *sizes, all_rows=True)
             for is_decoding, queries in ((False, UNBOUNDED), (True, plan.TILE))
