@@ -92,3 +92,11 @@ class Batch:
             own = {"visible": reference.band(len(q), len(k), reach, 0 if causal else reach), **options}
             own |= each(index, len(q), len(k)) if each else {}
             reference.check(outs[index], lses[index], q, k.double() * k_scale, v.double() * v_scale, **own)
+
+
+def tree_words(parents):
+    """Each node's bit, with those of its ancestors, as a signed 64-bit word."""
+    words = []
+    for node, parent in enumerate(parents):
+        words.append(1 << node | (words[parent] if parent >= 0 else 0))
+    return [word - (word >> 63 << 64) for word in words]

@@ -6,7 +6,7 @@ The package comes only from `get_kernel(repo, version=1, trust_remote_code=True)
 2. else from the published repo that INFER_OPS_REPO names, if that is set;
 3. else from a fresh build of this checkout, served on a loopback Hub.
 
-Reach a private module with `importlib.import_module(ops.__name__ + "._tuning")`. Import the helpers in this folder by
+Reach a private module with `importlib.import_module(ops.__name__ + "._runtime")`. Import the helpers in this folder by
 plain name (`import reference`): it has no `__init__.py`, so pytest puts it on `sys.path`.
 
 Without a GPU, Triton and the kernels are imported in interpreter mode, which cannot be undone. A test that compiles
@@ -44,6 +44,7 @@ MARKERS = {
     "compile_matrix": "the slow offline compile of every tuning row; `make test-compile` runs it",
     "timeout(seconds)": "replaces the default time-out, where pytest-timeout is installed",
 }
+GLUON_KERNELS = ("hopper", "latent")
 TIMEOUT_SECONDS = 300
 COMPILE_TIMEOUT_SECONDS = 1800
 
@@ -102,7 +103,7 @@ def import_kernels(name):
     """Imports a module and all below it, except for Gluon, which has no interpreter."""
     module = importlib.import_module(name)
     for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        if not child.name.startswith(("hopper", "gluon")):
+        if child.name not in GLUON_KERNELS:
             import_kernels(f"{name}.{child.name}")
 
 
@@ -113,7 +114,8 @@ def ops(tmp_path_factory):
         patch.setenv("TRITON_INTERPRET", str(int(INTERPRET)))
         package = get_package(tmp_path_factory.mktemp("artifact"))
         if INTERPRET:
-            import_kernels(f"{package.__name__}._device")
+            for folder in Path(package.__file__).parent.glob("*/kernels"):
+                import_kernels(f"{package.__name__}.{folder.parent.name}.kernels")
     return package
 
 
@@ -129,7 +131,7 @@ def no_hoarded_memory():
 def no_earlier_calls(request):
     """A call that is like one of an earlier test would repeat its launches, and miss what this test has patched."""
     if "ops" in request.fixturenames:
-        importlib.import_module(f"{request.getfixturevalue('ops').__name__}._launch.replay").scripts.clear()
+        importlib.import_module(f"{request.getfixturevalue('ops').__name__}._runtime.replay").scripts.clear()
 
 
 @pytest.fixture(scope="session")

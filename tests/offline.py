@@ -29,7 +29,7 @@ class Launch:
 
     def __init__(self, target, kernel, programs, arguments, options):
         self.target, self.kernel, self.programs = target, kernel, programs
-        self.name = f"{kernel.fn.__module__.split('._device.')[1]}.{kernel.fn.__name__}"
+        self.name = f"{kernel.fn.__module__.split('.kernels.')[1]}.{kernel.fn.__name__}"
         self.backend, self.keywords = make_backend(target), {"enable_fp_fusion": True, **options}
         binder = create_function_from_signature(kernel.signature, kernel.params, self.backend)
         self.bound = binder(*arguments, **self.keywords)
@@ -55,7 +55,9 @@ def mixed_swizzles(ptx):
 def pretend(ops, card):
     """Sends CPU tensors down the GPU's path. Yields the list of launches, none of which runs."""
     target, cores, shared = CARDS[card]
-    runtime, dispatch = (importlib.import_module(f"{ops.__name__}.{name}") for name in ("_launch.runtime", "_dispatch"))
+    runtime, dispatch = (
+        importlib.import_module(f"{ops.__name__}.{name}") for name in ("_runtime.driver", "_runtime.dispatch")
+    )
     launches = []
 
     def launch(kernel, programs, device, *arguments, variant=None, **options):

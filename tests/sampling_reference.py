@@ -6,6 +6,10 @@ import torch
 from scipy.stats import chi2
 
 
+def randn(device, *shape, spread=3.0, seed=0):
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * spread).to(device)
+
+
 def penalise(row, prompt=(), output=(), repetition=1.0, frequency=0.0, presence=0.0):
     row = row.float().clone()
     for token in {*prompt, *output} - {-1}:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from . import _core
-from ._launch import replay
-from ._problem import Problem
-from ._tuning import MAX_SPLITS
+from . import _attention
+from ._attention.call import Problem
+from ._attention.launch.tuning import MAX_SPLITS
+from ._runtime import checks as check
+from ._runtime import replay
 
 
 @replay.entry
@@ -69,7 +69,7 @@ def attention(
     Returns:
         `out`, shaped like `q` with `Dv` last, or `(out, lse)`. A row that sees no key is `(0, -inf)`.
     """
-    problem = _core.dense(
+    problem = _attention.dense(
         q,
         k,
         v,
@@ -82,8 +82,8 @@ def attention(
         out_dtype=out_dtype,
     )
     _set_visibility(problem, q, causal, window, mask, tree_mask)
-    _core.set_biases(problem, softcap, sinks, alibi_slopes)
-    _core.set_kv_scales(problem, k_scale, v_scale)
+    _attention.set_biases(problem, softcap, sinks, alibi_slopes)
+    _attention.set_kv_scales(problem, k_scale, v_scale)
     return _finish(problem, q, num_splits, out, return_lse, batch_invariant)
 
 
@@ -124,23 +124,23 @@ def paged_attention(
 
     The other arguments and the result are those of `attention`.
     """
-    problem = _core.paged(
+    problem = _attention.paged(
         q, k_cache, v_cache, page_table, kv_lens, scale=scale, cu_seqlens_q=cu_seqlens_q, out=out, out_dtype=out_dtype
     )
     _set_visibility(problem, q, causal, window, mask, tree_mask)
-    _core.set_biases(problem, softcap, sinks, alibi_slopes)
-    _core.set_kv_scales(problem, k_scale, v_scale)
+    _attention.set_biases(problem, softcap, sinks, alibi_slopes)
+    _attention.set_kv_scales(problem, k_scale, v_scale)
     return _finish(problem, q, num_splits, out, return_lse, batch_invariant)
 
 
 def _set_visibility(
     problem: Problem, q: Tensor, causal: bool, window: int | None, mask: Tensor | None, tree_mask: Tensor | None
 ) -> None:
-    _core.set_window(problem, causal, window)
-    _core.set_mask(problem, mask)
+    _attention.set_window(problem, causal, window)
+    _attention.set_mask(problem, mask)
     if tree_mask is not None and not causal:
         raise ValueError("tree_mask needs causal=True")
-    _core.set_tree_mask(problem, tree_mask, q)
+    _attention.set_tree_mask(problem, tree_mask, q)
 
 
 def _finish(
@@ -151,5 +151,5 @@ def _finish(
         raise NotImplementedError("batch_invariant cannot serve a tree_mask, whose keys are not stored by position")
     if num_splits is not None:
         problem.num_splits = check.integer("num_splits", num_splits, minimum=1, maximum=MAX_SPLITS)
-    _core.attend(problem, check.flag("return_lse", return_lse))
-    return _core.result(problem, q, out)
+    _attention.attend(problem, check.flag("return_lse", return_lse))
+    return _attention.result(problem, q, out)

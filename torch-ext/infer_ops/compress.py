@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from . import _dispatch
-from ._compression import Compaction
-from ._core import compression
+from ._compress import arguments as compression
+from ._compress.call import Compaction
+from ._runtime import checks as check
+from ._runtime import dispatch
 
 
 class Compressed(NamedTuple):
@@ -76,7 +76,7 @@ def compress_kv(
     move = Compaction(kept_k, kept_v, keys.k, values, keys.page_table, positions)
     compression.gather(move)
     if page_table is None:
-        _dispatch.refuse_gradients((kept_k, kept_v), (k, v))
+        dispatch.refuse_gradients((kept_k, kept_v), (k, v))
         return Compressed(kept_k, kept_v, positions, lengths, None)
     # Through a copy, since one program's target is another's source.
     compression.scatter(dataclasses.replace(move, back=True))

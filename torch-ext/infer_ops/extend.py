@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _checks as check
-from . import _core
+from . import _attention
+from ._runtime import checks as check
 
 
 def extend_attention_fwd(
@@ -58,12 +58,12 @@ def extend_attention_fwd(
     """
     check.tensor("kv_indices", kv_indices, check.INDICES)
     is_causal, scale = check.flag("is_causal", is_causal), check.number_unless_off("sm_scale", sm_scale)
-    problem = _core.extend(
+    problem = _attention.extend(
         q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices, scale
     )
-    window = _core.set_extend_options(problem, logit_cap, sliding_window_size, sinks, xai_temperature_len)
-    _core.set_kv_scales(problem, k_scale, v_scale)
-    _core.set_reach(problem, window, 0 if is_causal and custom_mask is None else None)
-    _core.set_flat_mask(problem, custom_mask, mask_indptr, window_kv_offsets if window else None)
+    window = _attention.set_extend_options(problem, logit_cap, sliding_window_size, sinks, xai_temperature_len)
+    _attention.set_kv_scales(problem, k_scale, v_scale)
+    _attention.set_reach(problem, window, 0 if is_causal and custom_mask is None else None)
+    _attention.set_flat_mask(problem, custom_mask, mask_indptr, window_kv_offsets if window else None)
     problem.mask_cached = not check.flag("skip_prefix_custom_mask", skip_prefix_custom_mask)
-    _core.attend(problem)
+    _attention.attend(problem)

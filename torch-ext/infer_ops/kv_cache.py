@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from . import _debug, _dispatch
-from ._eager import kv_cache as eager
-from ._launch import kv_cache as kernels
-from ._launch import replay
+from ._kv import eager
+from ._kv import launch as kernels
 from ._ops import add_op_namespace_prefix
+from ._runtime import checks as check
+from ._runtime import debug, dispatch, replay
 
 
 @replay.entry
@@ -48,7 +47,7 @@ def write_kv(
         check.tensor("v_cache", v_cache, (k_cache.dtype,))
         check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "k's tokens and heads")
         check.shape("v_cache", v_cache, (*k_cache.shape[:-1], v.shape[-1]), "k_cache's pages and heads")
-    run = _write_op if _dispatch.is_traced(k) else _write
+    run = _write_op if dispatch.is_traced(k) else _write
     with torch.no_grad():
         run(k, v, k_cache, v_cache, slots, k_factor, v_factor, k_scale, v_scale)
 
@@ -71,8 +70,8 @@ def _write(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
 ) -> None:
-    if _dispatch.is_debugging(k):
-        _debug.check_range("slots", slots, -1, k_cache.shape[:-2].numel() - 1)
+    if dispatch.is_debugging(k):
+        debug.check_range("slots", slots, -1, k_cache.shape[:-2].numel() - 1)
     if k.numel() == 0 or k_cache.numel() == 0:
         return
     parts = [
@@ -80,7 +79,7 @@ def _write(
         for new, cache, factor, scale in ((k, k_cache, k_factor, k_scale), (v, v_cache, v_factor, v_scale))
         if new is not None and cache is not None
     ]
-    (kernels if _dispatch.uses_triton(k) else eager).write(parts, slots)
+    (kernels if dispatch.uses_triton(k) else eager).write(parts, slots)
 
 
 _write_op = torch.library.custom_op(add_op_namespace_prefix("write_kv"), _write, mutates_args=("k_cache", "v_cache"))

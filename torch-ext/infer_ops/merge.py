@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from ._core import states
+from ._attention.merge import call as states
+from ._runtime import checks as check
 
 
 def merge_attention(

@@ -5,13 +5,13 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from . import _core, _debug, _dispatch
-from ._launch import runtime
+from . import _attention
+from ._attention.call import Problem
 from ._offload import plan, stream
 from ._offload.staging import Stager, is_direct, key_bytes
 from ._ops import add_op_namespace_prefix
-from ._problem import Problem
+from ._runtime import checks as check
+from ._runtime import debug, dispatch, driver
 
 
 def offloaded_attention(
@@ -52,12 +52,14 @@ def offloaded_attention(
 
     The other arguments and the result are those of `attention`.
     """
-    whole = _core.detached(q, k, v, torch.device("cpu"), scale=scale, kv_starts=kv_starts, out=out, out_dtype=out_dtype)
-    _core.set_window(whole, causal, window)
-    _core.set_biases(whole, softcap, sinks)
-    _core.set_kv_scales(whole, k_scale, v_scale)
+    whole = _attention.detached(
+        q, k, v, torch.device("cpu"), scale=scale, kv_starts=kv_starts, out=out, out_dtype=out_dtype
+    )
+    _attention.set_window(whole, causal, window)
+    _attention.set_biases(whole, softcap, sinks)
+    _attention.set_kv_scales(whole, k_scale, v_scale)
     _check_tail(q, k, v, k_tail, v_tail)
-    _core.check_length(whole, k.shape[-3] + (0 if k_tail is None else k_tail.shape[-3]))
+    _attention.check_length(whole, k.shape[-3] + (0 if k_tail is None else k_tail.shape[-3]))
     limits = [
         2**30 if size is None else check.integer(name, size, minimum=1)
         for name, size in (("q_chunk_size", q_chunk_size), ("kv_chunk_size", kv_chunk_size))
@@ -68,12 +70,12 @@ def offloaded_attention(
         whole.lse = whole.q.new_empty(whole.q.shape[:3], dtype=torch.float32)
     tensors = [x if x is None or x.dim() == 4 else x[None] for x in (k, v, k_tail, v_tail)]
     with torch.no_grad():
-        if _dispatch.is_traced(q):
-            _run_op(tensors, limits, *_dispatch.fields(whole))
+        if dispatch.is_traced(q):
+            _run_op(tensors, limits, *dispatch.fields(whole))
         else:
             _run(tensors, limits, whole)
-    _dispatch.refuse_gradients((whole.out, whole.lse), (q, k_tail, v_tail, k, v, sinks, whole.k_scale, whole.v_scale))
-    return _core.result(whole, q, out)
+    dispatch.refuse_gradients((whole.out, whole.lse), (q, k_tail, v_tail, k, v, sinks, whole.k_scale, whole.v_scale))
+    return _attention.result(whole, q, out)
 
 
 def chunked_prefill_causal(q: Tensor, k_cpu: Tensor, v_cpu: Tensor, q_chunk_size: int, kv_chunk_size: int) -> Tensor:
@@ -98,7 +100,7 @@ def _check_tail(q: Tensor, k: Tensor, v: Tensor, k_tail: Tensor | None, v_tail: 
 def _plan(whole: Problem, k: Tensor, v: Tensor, most_queries: int, most_keys: int, budget: int) -> plan.Plan:
     _, tokens, heads, v_dim = whole.out.shape
     counts = whole.batch, min(tokens, most_queries), min(k.shape[1], most_keys)
-    wave = plan.wave_queries(runtime.card(whole.q.device).cores if whole.q.is_cuda else 1, heads)
+    wave = plan.wave_queries(driver.card(whole.q.device).cores if whole.q.is_cuda else 1, heads)
     return plan.choose("budget", budget, *counts, plan.query_bytes(heads, v_dim), key_bytes(k, v), wave)
 
 
@@ -111,13 +113,13 @@ def _run(tensors: list[Tensor | None], limits: list[int], whole: Problem) -> Non
     segments = [stream.Segment([(k, v)], on_host=True)]
     if k_tail is not None and v_tail is not None:
         segments.append(stream.Segment([(check.unit_stride(k_tail), check.unit_stride(v_tail))], on_host=False))
-    if whole.kv_starts is not None and _dispatch.is_debugging(whole.q):
-        _debug.check_range("kv_starts", whole.kv_starts, 0, sum(segment.tokens for segment in segments))
+    if whole.kv_starts is not None and dispatch.is_debugging(whole.q):
+        debug.check_range("kv_starts", whole.kv_starts, 0, sum(segment.tokens for segment in segments))
     if whole.out.numel() == 0:
         return
     # Blocks are written while later ones still read the inputs.
     out = whole.out
-    overlaps = not whole.own_out and any(_core.shares_memory(out, x) for x in (whole.q, *tensors))
+    overlaps = not whole.own_out and any(_attention.shares_memory(out, x) for x in (whole.q, *tensors))
     work = dataclasses.replace(whole, out=torch.empty_like(out)) if overlaps else whole
     # Under a window, a key meets only the queries that are near it.
     readers = min(sizes.queries, whole.left + whole.right + 1)
@@ -136,6 +138,6 @@ _run_op = torch.library.custom_op(
     add_op_namespace_prefix("offloaded_attention"),
     lambda tensors, limits, *fields: _run(tensors, limits, Problem(*fields)),
     mutates_args=("out", "lse"),
-    schema="(Tensor?[] tensors, SymInt[] limits, " + _dispatch.schema(Problem, ("out", "lse"))[1:],
+    schema="(Tensor?[] tensors, SymInt[] limits, " + dispatch.schema(Problem, ("out", "lse"))[1:],
 )
 _run_op.register_fake(lambda *arguments: None)

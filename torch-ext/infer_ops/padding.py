@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from . import _debug, _dispatch
-from ._eager import padding as eager
-from ._launch import padding as kernels
-from ._launch import runtime
-from ._padding import Move
+from ._padding import eager
+from ._padding import launch as kernels
+from ._padding.call import Move
+from ._runtime import checks as check
+from ._runtime import debug, dispatch, driver
 
 MAX_TOKENS = 2**30
 TAIL_TOKEN = 2  # FastDeploy's
@@ -76,7 +75,7 @@ def unpad(
     tokens, indices = _results(x, (token_num, *features), 2 * (token_num + batch) + 1)
     _pack(Move(_words(x, 2), _words(tokens, 1), lengths, True, 0, left, ranks, indices))
     if x.requires_grad:
-        _dispatch.refuse_gradients([tokens], [x])
+        dispatch.refuse_gradients([tokens], [x])
     batch_ids, sums, last, positions = indices.split_with_sizes((token_num, batch + 1, batch, token_num))
     return Unpadded(tokens, sums, positions, batch_ids, last)
 
@@ -110,7 +109,7 @@ def pad(
     _check_sizes(batch * width, tokens.shape[0])
     padded = tokens.new_empty(batch, width, *tokens.shape[1:])
     _unpack(Move(_words(padded, 2), _words(tokens, 1), lengths, False, _bits(value, tokens.dtype), left, ranks))
-    _dispatch.refuse_gradients([padded], [tokens])
+    dispatch.refuse_gradients([padded], [tokens])
     return padded
 
 
@@ -135,8 +134,8 @@ def _check_sizes(padded_tokens: int, token_num: Any) -> int:
 
 def _results(like: Tensor, shape: tuple[int, ...], indices: int) -> tuple[Tensor, Tensor]:
     """The kernel for token ids is over sooner than the host is, so those get the quickest allocation."""
-    if len(shape) == 1 and not _dispatch.is_traced(like) and runtime.current_stream(like) is not None:
-        return runtime.allocate(shape, (1,), like.dtype), runtime.allocate((indices,), (1,), torch.int32)
+    if len(shape) == 1 and not dispatch.is_traced(like) and driver.current_stream(like) is not None:
+        return driver.allocate(shape, (1,), like.dtype), driver.allocate((indices,), (1,), torch.int32)
     return like.new_empty(shape), like.new_empty(indices, dtype=torch.int32)
 
 
@@ -176,14 +175,14 @@ def _bits(value: Any, dtype: torch.dtype) -> int:
 
 
 def _run(call: Move) -> None:
-    if _dispatch.is_debugging(call.padded):
+    if dispatch.is_debugging(call.padded):
         name = "seq_lens" if call.with_offsets else "lengths"
-        total = int(_debug.check_range(name, call.lengths, 0, call.padded.shape[1]).sum())
+        total = int(debug.check_range(name, call.lengths, 0, call.padded.shape[1]).sum())
         if total > len(call.packed):
             raise ValueError(f"there are {total} real tokens, but the packed batch has room for {len(call.packed)}")
-    (kernels if _dispatch.uses_triton(call.padded) else eager).move(call)
+    (kernels if dispatch.uses_triton(call.padded) else eager).move(call)
 
 
 # Two ops, so that each declares only what it writes.
-_pack = _dispatch.operator("pack_tokens", Move, ("packed", "indices"))(_run)
-_unpack = _dispatch.operator("unpack_tokens", Move, ("padded",))(_run)
+_pack = dispatch.operator("pack_tokens", Move, ("packed", "indices"))(_run)
+_unpack = dispatch.operator("unpack_tokens", Move, ("padded",))(_run)

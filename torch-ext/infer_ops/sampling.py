@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from ._core import sampler
-from ._sampling import Parameters
+from ._runtime import checks as check
+from ._sampling import arguments as sampler
+from ._sampling.call import Parameters
 
 MAX_TOP_N = 1024
 

@@ -7,10 +7,10 @@
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from . import _core
-from ._compression import DIFFERENCE, MASS, NORM, Scoring
-from ._core import compression
+from . import _attention
+from ._compress import arguments as compression
+from ._compress.call import DIFFERENCE, MASS, NORM, Scoring
+from ._runtime import checks as check
 
 __all__ = ["attention_mass", "key_difference", "key_norm"]
 
@@ -58,9 +58,9 @@ def attention_mass(
         raise ValueError(f"attention_mass takes a head dim of at most {_MAX_MASS_DIM}, got {q.shape[3]}")
     check.shape("lse", check.tensor("lse", lse, (torch.float32,), k.device), q.shape[:3], "that of q without its dim")
     no_rows = call.k.new_empty(0, 0, *call.k.shape[2:])
-    problem = _core.dense(q[:0], no_rows, no_rows, scale=scale)
-    _core.set_window(problem, check.flag("causal", causal), window)
-    _core.set_biases(problem, softcap)
+    problem = _attention.dense(q[:0], no_rows, no_rows, scale=scale)
+    _attention.set_window(problem, check.flag("causal", causal), window)
+    _attention.set_biases(problem, softcap)
     call.q, call.lse = check.unit_stride(q.detach()), lse.detach().contiguous()
     call.scale, call.softcap, call.left, call.right = problem.scale, problem.softcap, problem.left, problem.right
     return _run(call)

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _checks as check
-from . import _core, _dispatch
-from ._core import parts
-from ._problem import Problem
+from . import _attention
+from ._attention import parts
+from ._attention.call import Problem
+from ._runtime import checks as check
+from ._runtime import dispatch
 
 
 def sharded_attention(
@@ -52,11 +53,11 @@ def sharded_attention(
     try:
         check.tensor("q", q, check.FLOATS)
         check.output_dtype(out_dtype)
-        whole = _core.detached(q, k, v, q.device, scale=scale, kv_starts=kv_starts, out_dtype=torch.float32)
+        whole = _attention.detached(q, k, v, q.device, scale=scale, kv_starts=kv_starts, out_dtype=torch.float32)
         return_lse = check.flag("return_lse", return_lse)
-        _core.set_window(whole, check.flag("causal", causal), window)
-        _core.set_biases(whole, softcap, sinks)
-        _core.set_kv_scales(whole, k_scale, v_scale)
+        _attention.set_window(whole, check.flag("causal", causal), window)
+        _attention.set_biases(whole, softcap, sinks)
+        _attention.set_kv_scales(whole, k_scale, v_scale)
     except (TypeError, ValueError):
         if shard_lens is None:
             fallback = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
@@ -64,14 +65,14 @@ def sharded_attention(
         raise
     own = k.shape[-3]
     lengths = _agree(whole, own, ranks, group) if shard_lens is None else _check_lengths(shard_lens, own, rank, ranks)
-    _core.check_length(whole, sum(lengths))
+    _attention.check_length(whole, sum(lengths))
 
     with torch.no_grad():
         k_rows, v_rows = (check.unit_stride(x if x.dim() == 4 else x[None]) for x in (k, v))
         everything = slice(0, whole.batch), slice(0, whole.q.shape[1])
         part = parts.part(whole, sum(lengths), *everything, k_rows, v_rows, sum(lengths[:rank]))
         part.sinks = whole.sinks if rank == 0 else None
-        _core.attend(part, return_lse=True)
+        _attention.attend(part, return_lse=True)
         assert part.lse is not None
         # Each rank weighs its own result by its share of the softmax, so that what is left is a sum.
         lse = _exchange(part.lse, ranks, group).logsumexp(0)
@@ -80,8 +81,8 @@ def sharded_attention(
         if merged.numel():
             dist.all_reduce(merged, group=group)
     whole.out, whole.lse = merged.to(out_dtype or q.dtype), lse if return_lse else None
-    _dispatch.refuse_gradients((whole.out, whole.lse), (q, k, v, sinks, whole.k_scale, whole.v_scale))
-    return _core.result(whole, q, None)
+    dispatch.refuse_gradients((whole.out, whole.lse), (q, k, v, sinks, whole.k_scale, whole.v_scale))
+    return _attention.result(whole, q, None)
 
 
 def _exchange(own: Tensor, ranks: int, group: Any) -> Tensor:

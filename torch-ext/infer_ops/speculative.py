@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from ._core import sampler
-from ._core.options import MAX_TREE_TOKENS
-from ._sampling import Parameters, Sampling
+from ._attention.options import MAX_TREE_TOKENS
+from ._runtime import checks as check
+from ._sampling import arguments as sampler
+from ._sampling.call import Parameters, Sampling
 
 
 def verify(

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from . import _dispatch
-from ._launch.precompile import precompile
-from ._launch.sampling import STREAMED_FROM_BYTES
-from ._tuning import ceil_div
+from ._runtime import checks as check
+from ._runtime import dispatch
+from ._runtime.precompile import precompile
+from ._runtime.sizes import ceil_div
+from ._sampling.launch import STREAMED_FROM_BYTES
 from .attention import attention, paged_attention
 from .kv_cache import write_kv
 from .sampling import sample
@@ -112,7 +112,7 @@ def warmup(
             yield from _draws(place.new_empty(rows, vocab_size, dtype=logits_dtype or dtype))
 
     with torch.no_grad(), torch.random.fork_rng([place.device] if place.is_cuda else []):
-        if _dispatch.uses_triton(place):
+        if dispatch.uses_triton(place):
             precompile(calls(), place.device)
         else:
             next(calls())()

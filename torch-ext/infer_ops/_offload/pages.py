@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from .._tuning import ceil_div, power_of_two
+from .._runtime.sizes import ceil_div, power_of_two
 from .staging import ALIGNMENT, Pair, copy_stream
 from .stream import Segment
 

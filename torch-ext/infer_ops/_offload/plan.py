@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._tuning import ceil_div
+from .._runtime.sizes import ceil_div
 
 DEFAULT_BUDGET = 2**30
 BUFFERS = 3  # one is read, one is filled, and one absorbs a chunk that takes little time to attend to

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._tuning import ceil_div
+from .._runtime.sizes import ceil_div
 from .plan import BUFFERS
 
 BOUNCE_BYTES, BOUNCE_BUFFERS = 2**24, 2  # few enough to stay in the CPU's cache; torch pins memory in powers of two

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import parts, run
-from .._problem import Problem
+from .._attention import op as run
+from .._attention import parts
+from .._attention.call import Problem
 from .plan import FIRST_CHUNK_BYTES, TILE, Plan, blocks, growing_spans, spans
 from .staging import Chunk, Pair, Stager, is_direct, key_bytes
 

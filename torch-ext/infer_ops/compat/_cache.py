@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .. import _core
-from .._problem import Problem
+from .. import _attention
+from .._attention.call import Problem
+from .._runtime import checks as check
 from . import _rotary
 
 
@@ -28,8 +28,8 @@ def problem_on(q: Tensor, k_cache: Tensor, v_cache: Tensor, rows: Tensor | None,
     elif rows is not None:
         block_table = check.vector("cache_batch_idx", rows, q.device, batch)[:, None]
     else:
-        return _core.dense(q, k_cache[:batch], v_cache[:batch], names=("q", "k_cache", "v_cache", "out"))
-    return _core.paged(q, k_cache, v_cache, block_table, block_table.new_empty(batch))
+        return _attention.dense(q, k_cache[:batch], v_cache[:batch], names=("q", "k_cache", "v_cache", "out"))
+    return _attention.paged(q, k_cache, v_cache, block_table, block_table.new_empty(batch))
 
 
 def check_new_tokens(problem: Problem, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> int:

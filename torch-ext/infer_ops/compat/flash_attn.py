@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .. import _core, _dispatch
-from .._problem import Problem
-from .._tuning import MAX_SPLITS
+from .. import _attention
+from .._attention.call import Problem
+from .._attention.launch.tuning import MAX_SPLITS
+from .._runtime import checks as check
+from .._runtime import dispatch
 from ..kv_cache import write_kv
 from . import _cache
 
@@ -49,9 +50,9 @@ def flash_attn_func(
     causal = check.flag("causal", causal)
     if causal and not torch.compiler.is_compiling():
         _warn_of_a_static_cache(k)
-    problem = _core.dense(q, k, v)
+    problem = _attention.dense(q, k, v)
     _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    _core.attend(problem, check.flag("return_attn_probs", return_attn_probs))
+    _attention.attend(problem, check.flag("return_attn_probs", return_attn_probs))
     return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse), q.new_empty(0))
 
 
@@ -94,15 +95,17 @@ def flash_attn_varlen_func(
     lengths = None if seqused_k is None else check.vector("seqused_k", seqused_k, q.device, batch)
     if block_table is None:
         check.tensor("cu_seqlens_k", cu_seqlens_k, check.INDICES)
-        problem = _core.dense(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lens=lengths)
+        problem = _attention.dense(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lens=lengths)
     else:
         _cache.check_block_table(block_table, q.device, batch)
         check.tensor("k", k, check.STORED, dims=(4,))
         if lengths is None:
             lengths = check.running_sum("cu_seqlens_k", cu_seqlens_k, q.device, batch).diff()
-        problem = _core.paged(q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, names=("q", "k", "v", "out"))
+        problem = _attention.paged(
+            q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, names=("q", "k", "v", "out")
+        )
     _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    _core.attend(problem, check.flag("return_attn_probs", return_attn_probs))
+    _attention.attend(problem, check.flag("return_attn_probs", return_attn_probs))
     return problem.out[0] if problem.lse is None else (problem.out[0], _heads_first(problem.lse)[0], q.new_empty(0))
 
 
@@ -167,8 +170,8 @@ def flash_attn_with_kvcache(
         k = _cache.rotate(k, tables, _cache.positions_from(ends, added), interleaved)
     if k is not None:
         write_kv(k, v, k_cache, v_cache, _cache.slots(problem, _cache.positions_from(ends, added)))
-    _core.attend(problem, return_lse)
-    _dispatch.refuse_gradients((problem.out, problem.lse), (k, v))
+    _attention.attend(problem, return_lse)
+    dispatch.refuse_gradients((problem.out, problem.lse), (k, v))
     return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse))
 
 
@@ -207,11 +210,11 @@ def _set_options(
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
     left, right = (check.integer("window_size", side) for side in window_size)
-    _core.set_reach(problem, left if left >= 0 else None, 0 if causal else right if right >= 0 else None)
+    _attention.set_reach(problem, left if left >= 0 else None, 0 if causal else right if right >= 0 else None)
     if s_aux is not None:
         check.vector("s_aux", s_aux, problem.q.device, problem.q.shape[2], "one for each query head", check.FLOATS)
     capped = softcap is not None and check.number("softcap", softcap) > 0
-    _core.set_biases(problem, softcap if capped else None, s_aux, alibi_slopes)
+    _attention.set_biases(problem, softcap if capped else None, s_aux, alibi_slopes)
 
 
 def _heads_first(lse: Tensor) -> Tensor:

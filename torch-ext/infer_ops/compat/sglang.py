@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .. import _core
+from .. import _attention
+from .._runtime import checks as check
 
 __all__ = ["extend_attention_fwd"]
 
@@ -68,29 +68,29 @@ def extend_attention_fwd(
     if skip_extend:
         k_extend, v_extend = _unread(q_extend, "k_buffer", k_buffer), _unread(q_extend, "v_buffer", v_buffer)
     scale = check.number_unless_off("sm_scale", sm_scale)
-    problem = _core.extend(
+    problem = _attention.extend(
         q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, slots, scale
     )
     problem.skip_cached, problem.skip_fresh = check.flag("skip_prefix", skip_prefix), skip_extend
-    _core.set_kv_scales(problem, k_scale, v_scale)
-    window = _core.set_extend_options(problem, logit_cap, sliding_window_size, sinks, xai_temperature_len)
-    _core.set_flat_mask(problem, custom_mask, mask_indptr, window_kv_offsets if window else None)
+    _attention.set_kv_scales(problem, k_scale, v_scale)
+    window = _attention.set_extend_options(problem, logit_cap, sliding_window_size, sinks, xai_temperature_len)
+    _attention.set_flat_mask(problem, custom_mask, mask_indptr, window_kv_offsets if window else None)
     problem.mask_cached = not check.flag("skip_prefix_custom_mask", skip_prefix_custom_mask)
     causal = is_causal and custom_mask is None
-    _core.set_reach(problem, window, 0 if causal else None if is_causal else window)
+    _attention.set_reach(problem, window, 0 if causal else None if is_causal else window)
     if causal and block_boundaries is not None:
         check.tensor("block_boundaries", block_boundaries, check.INDICES, q_extend.device)
         check.shape("block_boundaries", block_boundaries, (problem.batch, 2), "two positions for each request")
         problem.boundaries = block_boundaries.contiguous()
     if lse_extend is None:
-        _core.attend(problem)
+        _attention.attend(problem)
         return
     check.tensor("lse_extend", lse_extend, check.FLOATS, q_extend.device)
     check.shape("lse_extend", lse_extend, q_extend.shape[:2], "q_extend's tokens and heads")
     check.writable("lse_extend", lse_extend)
     lse = lse_extend.float().contiguous()  # a copy starts from the old values, which rows outside every request keep
     problem.lse = lse[None]
-    _core.attend(problem)
+    _attention.attend(problem)
     if lse_extend.dtype != torch.float32 or not lse_extend.is_contiguous():
         lse_extend.copy_(lse)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
+from .._runtime import checks as check
 from ..attention import attention
 from ._masks import Visibility, describe_mask
 from ._stored import NAME, Stored

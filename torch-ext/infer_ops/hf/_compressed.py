@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .. import _dispatch
-from .._core.compression import MAX_KEYS
+from .._compress.arguments import MAX_KEYS
+from .._runtime import checks as check
+from .._runtime import dispatch
 from ..presses import ExpectedAttentionPress, KeyDiffPress, ScorerPress
 from . import _rounds, _stored
 from ._cache import StoringCache, StoringLayer
@@ -135,7 +135,7 @@ class CompressedLayer(StoringLayer):
                     out[place] = self._take(pages, each, q[place], k[place], v[place], real, module, options).to(out)
                 out = out[:, :tokens]
         self.tokens, out = self.tokens + tokens, out.clone(memory_format=torch.contiguous_format)
-        _dispatch.refuse_gradients([out], [query])
+        dispatch.refuse_gradients([out], [query])
         return out
 
     def _take(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import compression
+from .._compress import arguments as compression
 from ..presses import ScorerPress
 from ._head_pages import HeadPages
 

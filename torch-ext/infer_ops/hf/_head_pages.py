@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tuning import ceil_div
+from .._runtime.sizes import ceil_div
 from ..attention import paged_attention
 from ..compress import compress_kv
 from ..kv_cache import write_kv

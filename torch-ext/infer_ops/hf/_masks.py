@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _dispatch
+from .._runtime import dispatch
 from ._patterns import Pattern, recognise
 
 
@@ -99,7 +99,7 @@ def _by_lengths(
     elif end != keys:
         ends = torch.full((batch,), end, dtype=torch.int32, device=device)
     if real is not None:
-        if _dispatch.is_traced(real) or (real.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if dispatch.is_traced(real) or (real.is_cuda and torch.cuda.is_current_stream_capturing()):
             return Visibility(causal, window, kv_lens=ends, mask=real[:, None, None])
         counts = real.sum(1, dtype=torch.int32)
         starts = (real.cumsum(1) == 0).sum(1, dtype=torch.int32)

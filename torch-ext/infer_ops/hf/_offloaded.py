@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .. import _core, _dispatch
+from .. import _attention
+from .._attention.call import UNBOUNDED
 from .._offload import plan, stream
 from .._offload.link import Link
 from .._offload.pages import HostPages
 from .._offload.staging import Stager, key_bytes
 from .._offload.stream import Segment
-from .._problem import UNBOUNDED
+from .._runtime import checks as check
+from .._runtime import dispatch
 from . import _stored
 from ._cache import StoringCache, StoringLayer
 from ._masks import Visibility
@@ -130,10 +131,12 @@ class OffloadedLayer(StoringLayer):
         sinks: Tensor | None,
     ) -> Tensor:
         _stored.check_visibility(seen, NAME)
-        whole = _core.detached(q.to(k.dtype), k, v, q.device, scale=scale, kv_starts=seen.kv_starts, out_dtype=q.dtype)
-        _core.set_window(whole, seen.causal, seen.window)
-        _core.set_biases(whole, softcap, sinks)
-        _core.set_mask(whole, seen.mask, keys=self.tokens + k.shape[1])
+        whole = _attention.detached(
+            q.to(k.dtype), k, v, q.device, scale=scale, kv_starts=seen.kv_starts, out_dtype=q.dtype
+        )
+        _attention.set_window(whole, seen.causal, seen.window)
+        _attention.set_biases(whole, softcap, sinks)
+        _attention.set_mask(whole, seen.mask, keys=self.tokens + k.shape[1])
         self.link.switch(is_decoding=q.shape[1] <= plan.TILE)
         with torch.inference_mode():
             on_host, leaving = self.host.segment(), self._store(k, v)
@@ -141,7 +144,7 @@ class OffloadedLayer(StoringLayer):
             stream.attend(whole, segments, self.sizes, self._stager() if on_host.pages else None)
             if following is not None:
                 following.prefetch()
-        _dispatch.refuse_gradients([whole.out], [q])
+        dispatch.refuse_gradients([whole.out], [q])
         return whole.out
 
     def prefetch(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
+from .._runtime import checks as check
 from ..sampling import filter_logits, sample
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import _checks as check
+from .._runtime import checks as check
 from ..compress import compress_kv
 from ._hooks import hooked
 from ._layers import Inputs, compress_layer

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
 from .. import scores
+from .._runtime import checks as check
 from . import _queries
 from ._base import Kwargs, ScorerPress
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import _checks as check
+from .._runtime import checks as check
 from ..compress import compress_kv
 from ._base import BasePress, Kwargs, ScorerPress
 from ._layers import Inputs, Memory, adopt, compress_layer

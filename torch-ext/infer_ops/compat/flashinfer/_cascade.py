@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ... import _checks as check
-from ..._core import states
+from ..._attention.merge import call as states
+from ..._runtime import checks as check
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _checks as check
-from ... import _core
-from ..._problem import Problem
+from ... import _attention
+from ..._attention.call import Problem
+from ..._runtime import checks as check
 from .. import _rotary
 
 
@@ -73,18 +73,18 @@ def single_prefill_with_kv_cache(
         k, v = k.transpose(0, 1), v.transpose(0, 1)
 
     scale = None if sm_scale is None else check.number("sm_scale", sm_scale)
-    problem = _core.dense(q, k, v, scale=scale, out_dtype=torch.float32 if o_dtype in check.FP8 else o_dtype)
+    problem = _attention.dense(q, k, v, scale=scale, out_dtype=torch.float32 if o_dtype in check.FP8 else o_dtype)
     _set_scales(problem, scale_q, scale_k, scale_v, k_scale, v_scale)
     _set_mask(problem, custom_mask, packed_custom_mask)
     left = check.integer("window_left", window_left)
-    _core.set_reach(problem, left if left >= 0 else None, 0 if causal and problem.mask is None else None)
+    _attention.set_reach(problem, left if left >= 0 else None, 0 if causal and problem.mask is None else None)
     if logits_soft_cap is not None and (cap := check.number("logits_soft_cap", logits_soft_cap)) > 0:
         problem.softcap = min(max(cap, 1e-30), 1e30)  # further out it has no other effect, but leaves fp32's range
     if pos_encoding_mode == "ROPE_LLAMA":
         _apply_rope(problem, rope_theta, rope_scale)
     elif pos_encoding_mode == "ALIBI":
         problem.alibi_slopes, problem.alibi_signed = _alibi_slopes(q.shape[1], q.device)[None], True
-    _core.attend(problem, return_lse)
+    _attention.attend(problem, return_lse)
 
     out = problem.out[0]
     if o_dtype in check.FP8:
@@ -137,7 +137,7 @@ def single_decode_with_kv_cache(
 
 
 def _set_scales(problem: Problem, scale_q: Any, scale_k: Any, scale_v: Any, k_scale: Any, v_scale: Any) -> None:
-    _core.set_kv_scales(problem, k_scale, v_scale)
+    _attention.set_kv_scales(problem, k_scale, v_scale)
     problem.scale, problem.k_factor = problem.scale * problem.k_factor, 1.0  # the Hopper kernel takes only `scale`
     heads, kv_heads = problem.q.shape[2], problem.k.shape[2]
 

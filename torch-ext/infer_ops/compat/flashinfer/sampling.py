@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from ... import _checks as check
-from ..._core import sampler
-from ..._sampling import Parameters, Sampling
+from ..._runtime import checks as check
+from ..._sampling import arguments as sampler
+from ..._sampling.call import Parameters, Sampling
 
 __all__ = [
     "chain_speculative_sampling",

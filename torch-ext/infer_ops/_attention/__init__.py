@@ -1,0 +1,33 @@
+"""The attention core as the public functions see it: build a `Problem` from a layout, set its options, `attend`."""
+
+from .layouts import check_length, dense, detached, extend, paged, result
+from .op import attend, shares_memory
+from .options import (
+    set_biases,
+    set_extend_options,
+    set_flat_mask,
+    set_kv_scales,
+    set_mask,
+    set_reach,
+    set_tree_mask,
+    set_window,
+)
+
+__all__ = [
+    "attend",
+    "check_length",
+    "dense",
+    "detached",
+    "extend",
+    "paged",
+    "result",
+    "set_biases",
+    "set_extend_options",
+    "set_flat_mask",
+    "set_kv_scales",
+    "set_mask",
+    "set_reach",
+    "set_tree_mask",
+    "set_window",
+    "shares_memory",
+]

@@ -1,0 +1,1 @@
+"""Functions that several attention kernels call."""

@@ -1,0 +1,1 @@
+"""The Gluon kernel for prefill on Hopper."""

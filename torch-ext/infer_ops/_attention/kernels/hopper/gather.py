@@ -1,0 +1,95 @@
+"""Copies keys and values row by row, for pages that are too small for TMA. It takes a whole warpgroup."""
+
+from typing import Any, NamedTuple
+
+from ...._runtime.kernels.specs import View
+from . import rings
+from .rings import Ring
+from .schedule import Item
+from .versions import async_copy, async_load, gl, jit
+
+THREADS = gl.constexpr(128)
+# Eight threads copy 128 bytes of a row, so each needs the addresses of only a sixteenth of the rows.
+LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+class Pages(NamedTuple):
+    table: Any
+    stride: Any
+    count: Any  # in the pool
+
+
+@jit
+def _keys(block: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    return block * KEYS + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
+
+
+@jit
+def _look_up(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """The page of each of the block's keys, or -1. A block before the first has none."""
+    key = _keys(block, SPEC.keys)
+    entry = ((item.kv_start + key).to(gl.uint32) // SPEC.page_size).to(gl.int32)
+    wanted = key.to(gl.uint32) < gl.minimum(item.keys, item.cached).to(gl.uint32)
+    if SPEC.window and SPEC.invariant:
+        wanted &= key >= item.unseen
+    page = gl.load(pages.table + item.kv_outer.to(gl.int64) * pages.stride + entry, wanted, -1)
+    return page if page.dtype == gl.int32 else gl.where(page.to(gl.uint64) < pages.count, page, -1).to(gl.int32)
+
+
+@jit
+def _copy(ring: Ring, use: gl.tensor, rows: gl.tensor, wanted: gl.tensor) -> None:
+    COLUMNS: gl.constexpr = ring.buffers.shape[2]
+    stage = rings.claim(ring, use)
+    for index in gl.static_range(ring.buffers.shape[0] // ring.full.shape[0]):
+        column = index * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+        async_load(rings.panel(ring, stage, index), rows[:, None] + column[None, :], wanted[:, None])
+    async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+
+
+@jit
+def _refill(
+    ring: Ring,
+    use: gl.tensor,
+    pool: View,
+    fresh: View | None,
+    page: gl.tensor,
+    pages: Pages,
+    item: Item,
+    block: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    """Rows past the keys, and pages outside the pool, become zeros."""
+    key, head = _keys(block, SPEC.keys), (item.head // SPEC.group).to(gl.int64)
+    place = (item.kv_start + key).to(gl.uint32) % SPEC.page_size
+    rows = pool.base + head * pool.head + (page.to(gl.int64) * pool.outer + place.to(gl.int64) * pool.token)
+    wanted = page.to(gl.uint32) < pages.count.to(gl.uint32)
+    if fresh is not None:
+        is_fresh = (key >= item.cached) & (key < item.keys)
+        own = fresh.base + head * fresh.head + (item.fresh_shift + key).to(gl.int64) * fresh.token
+        rows, wanted = gl.multiple_of(gl.where(is_fresh, own, rows), 16), wanted | is_fresh
+    _copy(ring, use, rows, wanted)
+
+
+@jit
+def sweep(
+    k_ring: Ring,
+    v_ring: Ring,
+    use: gl.tensor,
+    k: View,
+    v: View,
+    fresh_k: View | None,
+    fresh_v: View | None,
+    pages: Pages,
+    item: Item,
+    first_step: gl.tensor,
+    end_step: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    """Steps count back from the item's last block. Each block's pages are looked up a step ahead."""
+    page = _look_up(pages, item, item.blocks - 1 - first_step, SPEC)
+    for step in range(first_step, end_step):
+        block = item.blocks - 1 - step
+        _refill(k_ring, use + step, k, fresh_k, page, pages, item, block, SPEC)
+        following = _look_up(pages, item, block - 1, SPEC)
+        _refill(v_ring, use + step, v, fresh_v, page, pages, item, block, SPEC)
+        page = following

@@ -1,0 +1,68 @@
+"""Fills the rings with queries, keys and values, in the order in which the consumers want them."""
+
+from ...._runtime.kernels.specs import View
+from . import gather, schedule, transfers
+from .blocks import ROWS
+from .gather import Pages
+from .rings import Ring
+from .schedule import Item, Work
+from .transfers import Tiled
+from .versions import gl, jit
+
+
+@jit
+def _locate(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """For TMA: the batch entry or page that holds the whole block, its first token there, and where the keys end."""
+    outer, token, end = item.kv_outer, item.kv_start + block * SPEC.keys, item.kv_start + item.keys
+    if SPEC.page_size:
+        page = gl.load(pages.table + outer.to(gl.int64) * pages.stride + token // SPEC.page_size, token < end, -1)
+        is_in_pool, count = (page >= 0) & (page < pages.count), gl.minimum(end - token, SPEC.keys)
+        outer, token = gl.where(is_in_pool, page, 0).to(gl.int32), token % SPEC.page_size
+        end = token + gl.where(is_in_pool, count, 0)
+    return outer, token, end
+
+
+@jit
+def _queries(q_ring: Ring, q_use: gl.tensor, q: Tiled, item: Item) -> None:
+    CONSUMERS: gl.constexpr = q_ring.full.shape[0]
+    for part in gl.static_range(CONSUMERS):
+        first = item.q_first + part * ROWS
+        transfers.refill(q_ring, q_use + part, q, item.q_outer, item.head, first, item.q_end, None)
+
+
+@jit
+def produce(
+    work: Work,
+    q_ring: Ring,
+    k_ring: Ring,
+    v_ring: Ring,
+    inputs: gl.tuple,
+    fresh_k: View | None,
+    fresh_v: View | None,
+    pages: Pages,
+    SPEC: gl.constexpr,
+) -> None:
+    q, k, v = inputs
+    q_use, use = gl.to_tensor(0), gl.to_tensor(0)
+    for turn in range(schedule.rounds(work)):
+        item = schedule.item(work, turn, SPEC)
+        if item.q_first < item.q_end:
+            if SPEC.gather:
+                _queries(q_ring, q_use, q, item)
+                # Blocks with fresh keys have a loop of their own, which keeps the other one short.
+                mixed = 0
+                if SPEC.fresh:
+                    mixed = item.blocks - gl.minimum(item.cached // SPEC.keys, item.blocks)
+                    gather.sweep(k_ring, v_ring, use, k, v, fresh_k, fresh_v, pages, item, 0, mixed, SPEC)
+                gather.sweep(k_ring, v_ring, use, k, v, None, None, pages, item, mixed, item.blocks, SPEC)
+            else:
+                kv_head = item.head // SPEC.group
+                for step in range(item.blocks):
+                    block = item.blocks - 1 - step
+                    outer, token, end = _locate(pages, item, block, SPEC)
+                    unseen = item.unseen - block * SPEC.keys if SPEC.window and SPEC.invariant else None
+                    transfers.refill(k_ring, use + step, k, outer, kv_head, token, end, unseen)
+                    if step == 0:
+                        _queries(q_ring, q_use, q, item)
+                    transfers.refill(v_ring, use + step, v, outer, kv_head, token, end, unseen)
+            q_use, use = q_use + SPEC.consumers, use + item.blocks

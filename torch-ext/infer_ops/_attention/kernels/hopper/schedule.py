@@ -1,0 +1,93 @@
+"""Shares the work out. An item is one head's tile of queries; the producer and the consumers each work out the same.
+
+A lane is one head of one batch entry. Lanes are taken in sections whose keys fit in L2, and a section's items are
+ordered by length. Programs take items in a zigzag, so a long item in one round meets a short one in the next.
+Sections alternate in direction, which keeps neighbouring items alike and ends on the shortest.
+"""
+
+from typing import Any, NamedTuple
+
+from ..common.sequences import find_keys, find_queries
+from .versions import gl, jit
+
+
+class Work(NamedTuple):
+    lanes: Any
+    section_lanes: Any
+    slots: Any  # tiles in a lane, idle ones included
+    batch: Any
+    tokens: Any
+    capacity: Any
+    left: Any
+    right: Any
+    least_queries: Any  # sequences with fewer are left to the portable kernel
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    kv_starts: Any
+    kv_lens: Any
+
+
+class Item(NamedTuple):
+    """Its keys are counted from the first that any of its rows sees, or if invariant, from the start of that block."""
+
+    head: Any
+    q_outer: Any
+    q_first: Any  # the tile's first token; it is idle if this reaches q_end
+    q_end: Any
+    kv_outer: Any
+    kv_start: Any
+    origin: Any  # the index of its key 0 in the sequence
+    unseen: Any  # how many of its first keys no row sees; they may not be read
+    keys: Any  # how many its last row sees
+    cached: Any  # how many come before the fresh ones
+    fresh_shift: Any  # from a fresh key to its token
+    first_row_start: Any  # its first row sees the keys from here on; at most `unseen`, unless there are none
+    first_row_end: Any  # and those before this; may be negative or above `keys`
+    blocks: Any  # at least 1, so that rows without keys are written like any others
+
+
+@jit
+def rounds(work: Work) -> gl.tensor:
+    items, programs = work.lanes * work.slots, gl.num_programs(0)
+    whole = items // programs
+    return whole + (_index(whole) < items).to(gl.int32)
+
+
+@jit
+def _index(turn: gl.tensor) -> gl.tensor:
+    program, programs = gl.program_id(0), gl.num_programs(0)
+    return turn * programs + gl.where(turn % 2 == 0, program, programs - 1 - program)
+
+
+@jit
+def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
+    index = _index(turn)
+    section, rest = index // (work.section_lanes * work.slots), index % (work.section_lanes * work.slots)
+    first_lane = section * work.section_lanes
+    width = gl.minimum(work.section_lanes, work.lanes - first_lane)
+    lane, slot = first_lane + rest % width, rest // width
+    sections_left = (work.lanes - 1 - first_lane) // work.section_lanes
+    slot = gl.where(sections_left % 2 == 0, work.slots - 1 - slot, slot)
+
+    ROWS: gl.constexpr = 64 * SPEC.consumers
+    q_outer = lane // SPEC.heads
+    sequence, q_start, q_count, tile = find_queries(
+        q_outer * work.slots + slot, work.cu_seqlens_q, work.batch, work.tokens, 1, ROWS
+    )
+    is_real = (sequence >= 0) & (sequence < work.batch)
+    sequence = gl.where(is_real, sequence, 0)
+    kv_start, cached = find_keys(sequence, work.cu_seqlens_k, work.kv_starts, work.kv_lens, work.capacity)
+    keys = cached + q_count if SPEC.fresh else cached
+    position = keys - q_count + tile * ROWS
+    keys = gl.where(is_real, gl.maximum(gl.minimum(keys, position + work.right + ROWS), 0), 0)
+    seen = gl.minimum(gl.maximum(position - work.left, 0), keys) if SPEC.window else keys * 0
+    low = seen & -SPEC.keys if SPEC.invariant else seen
+    blocks = gl.maximum((keys - low + SPEC.keys - 1) // SPEC.keys, 1)
+    kv_outer = sequence if work.cu_seqlens_k is None else sequence * 0
+    is_ours = gl.where(is_real, q_count >= work.least_queries, SPEC.clear_padding)
+    q_first, q_end = q_start + tile * ROWS, gl.where(is_ours, q_start + q_count, 0)
+    return Item(
+        lane % SPEC.heads, q_outer, q_first, q_end, kv_outer, kv_start + low, low, seen - low, keys - low,
+        gl.maximum(cached - low, 0), q_start - cached + low, position - work.left - low,
+        position + work.right + 1 - low, blocks,
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The Gluon kernel for multi-head latent attention (MLA) on Hopper."""

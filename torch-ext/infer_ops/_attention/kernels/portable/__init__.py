@@ -1,0 +1,1 @@
+"""The Triton attention kernel, which runs on every card."""

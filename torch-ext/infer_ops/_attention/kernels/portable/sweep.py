@@ -1,0 +1,127 @@
+"""Folds a range of keys into a tile's softmax state. Which blocks to visit is kept apart from what to mask."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...._runtime.kernels.specs import View
+from ..common import keys, logits, softmax
+from ..common.keys import Source
+from ..common.logits import Rows, Rules
+from ..common.softmax import State
+
+
+class Queries(NamedTuple):
+    main: Any
+    rest: Any
+    gain: Any  # each row's scale
+    v_first: Any  # the first column of the values that this program sums
+
+
+@triton.jit
+def narrowed(queries: Queries) -> Queries:
+    """As fp16. A power of two moves from each row into its gain, which puts the row's largest element near 2^14."""
+    main, rest = queries.main.to(tl.float32), queries.rest.to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(rest), 1))
+    exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64), 254)
+    factor = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    gain = queries.gain * ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    return Queries((main * factor).to(tl.float16), (rest * factor).to(tl.float16), gain, queries.v_first)
+
+
+@triton.jit
+def _step(
+    state: State,
+    queries: Queries,
+    k: View,
+    v: View,
+    source: Source,
+    rows: Rows,
+    rules: Rules,
+    start: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    EDGE: tl.constexpr,
+    PART: tl.constexpr,
+    TILES: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> State:
+    q_main, q_rest, gain, v_first = queries
+    DTYPE: tl.constexpr = q_main.dtype
+    FP8: tl.constexpr = PART.fp8
+    QK: tl.constexpr = FEATURES.qk_dim
+    MAIN: tl.constexpr = TILES.qk_main
+    key = start + tl.arange(0, PART.keys)
+    wanted = key < high if EDGE else tl.full([PART.keys], True, tl.int1)
+    if FEATURES.invariant:
+        wanted &= key >= low
+    page, place, readable = keys.locate(source, key, wanted, PART.page_size)
+
+    k_rows = keys.row_starts(k, page, place, source.head)
+    k_main = keys.load_rows(k_rows, readable, 0, MAIN, QK, MAIN <= QK, FP8, DTYPE)
+    products = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
+    if TILES.qk_rest > 0:
+        k_rest = keys.load_rows(k_rows, readable, MAIN, TILES.qk_rest, QK, MAIN + TILES.qk_rest == QK, FP8, DTYPE)
+        products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
+    if PART.v_in_k:
+        values = k_main
+    else:
+        v_rows = keys.row_starts(v, page, place, source.head)
+        WHOLE: tl.constexpr = FEATURES.v_dim % TILES.v_block == 0
+        values = keys.load_rows(v_rows, readable, v_first, TILES.v_block, FEATURES.v_dim, WHOLE, FP8, DTYPE)
+
+    position = logits.key_positions(key, wanted, rules, FEATURES) if EDGE else key
+    block = logits.shape(products, gain, position, rows, rules, FEATURES)
+    if EDGE:
+        visible = logits.in_reach(key, position, wanted, rows, rules, FEATURES)
+        if PART.masked:
+            block, visible = logits.apply_mask(block, visible, key, rows, rules, FEATURES)
+            # A masked-out slot may hold NaN, which a weight of 0 would not remove.
+            values = tl.where((tl.max(visible.to(tl.int32), 0) != 0)[:, None], values, 0.0)
+        block = tl.where(visible, block, float("-inf"))
+    return softmax.update(state, block, values, FEATURES.invariant)
+
+
+@triton.jit
+def sweep(
+    state: State,
+    queries: Queries,
+    k: View,
+    v: View,
+    source: Source,
+    rows: Rows,
+    rules: Rules,
+    low: tl.tensor,
+    high: tl.tensor,
+    shared_low: tl.tensor,
+    shared_high: tl.tensor,
+    PART: tl.constexpr,
+    TILES: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> State:
+    """Visits the keys `low .. high - 1`. Every row sees those among them in `shared_low .. shared_high - 1`."""
+    KEYS: tl.constexpr = PART.keys
+    # Loading page ids is a level of its own in the pipeline, and Triton shares the stages out between the levels.
+    STAGES: tl.constexpr = 1 + TILES.lookahead * (2 if PART.page_size > 0 else 1)
+    blocks = tl.cdiv(tl.maximum(high - low, 0), KEYS)
+    if FEATURES.invariant:
+        end = tl.where(low < high, tl.cdiv(high, KEYS), 0)
+        for block in tl.range(end - low // KEYS, num_stages=STAGES):
+            start = (end - 1 - block) * KEYS
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
+    elif TILES.interior and not PART.masked:
+        leading = tl.cdiv(tl.maximum(shared_low - low, 0), KEYS)
+        interior = tl.maximum(tl.maximum(tl.minimum(high, shared_high) - low, 0) // KEYS - leading, 0)
+        for block in tl.range(leading, leading + interior, num_stages=STAGES):
+            start = low + block * KEYS
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, False, PART, TILES, FEATURES)
+        # One loop serves both edges. They are short, so pipelining them would only cost compile time.
+        for block in tl.range(blocks - interior, num_stages=1):
+            start = low + tl.where(block < leading, block, block + interior) * KEYS
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
+    else:
+        for block in tl.range(blocks, num_stages=STAGES):
+            start = low + block * KEYS
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
+    return state

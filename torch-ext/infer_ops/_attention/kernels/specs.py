@@ -1,0 +1,88 @@
+"""The records that the host hands to the kernels. This module does not need Triton."""
+
+from dataclasses import dataclass, field
+
+from ..._runtime.kernels.specs import Constant, Fp8
+
+MAX_TREE_TOKENS = 64  # the bits of a word
+HIDDEN_BIAS = -1e30  # an additive mask hides its key at or below this, or at the least value of its dtype
+LATENT_DIMS = 576, 512  # see hopper/latent.py
+SHORT_SEGMENT, LONG_SEGMENT, LONG_SEGMENTS_FROM = 512, 2048, 8192  # see attention/segments.py
+TMA_SPAN = 2**30  # see hopper/transfers.py
+PLAN_FIELDS, PLAN_SEQUENCES = 5, 1024  # see attention/balance.py
+
+
+@dataclass(frozen=True)
+class Tiles(Constant):
+    """How the portable attention kernel cuts up its work. A tile's rows are (token, head in group) pairs."""
+
+    rows: int
+    keys: int = field()
+    qk_main: int  # the head dim is covered by two powers of two, so that 576 is 512 + 64 and not 1024
+    qk_rest: int
+    v_block: int  # wider values are shared out between programs
+    warps: int
+    registers: int | None  # a cap for each thread
+    lookahead: int  # how many blocks of keys are loaded ahead of the one in use
+    interior: bool  # whether blocks that every row sees get a loop of their own, without masks
+    shared_bytes: int  # an upper estimate
+
+
+@dataclass(frozen=True)
+class Part(Constant):
+    """What is known at compile time about the cached or the fresh keys."""
+
+    keys: int = field()  # in a block
+    page_size: int  # 0 without a page table
+    fp8: Fp8 | None
+    narrow: bool  # bf16 queries meet these keys as fp16, which is what a card turns fp8 into quickly
+    v_in_k: bool  # the values are the first columns of the keys
+    masked: bool
+
+
+@dataclass(frozen=True)
+class Features(Constant):
+    """What is known at compile time about an attention call."""
+
+    heads: int
+    group: int
+    qk_dim: int
+    v_dim: int
+    upcast: bool  # multiply in fp32: the interpreter gets bf16 products wrong
+    k_scale_run: int  # query heads for each entry of the scale
+    v_scale_run: int
+    softcap: bool
+    xai: bool
+    alibi: bool
+    alibi_signed: bool
+    tree: bool
+    flat_mask: bool
+    mask_bits: bool
+    clear_padding: bool
+    carry: bool
+    invariant: bool
+    dependent_launch: bool  # the merge kernel may start before this one ends
+
+
+@dataclass(frozen=True)
+class HopperSpec(Constant):
+    """What is known at compile time about a call of the Hopper kernel."""
+
+    heads: int
+    group: int
+    qk_dim: int
+    v_dim: int
+    panel: int  # a power of two that divides qk_dim
+    keys: int = field()  # in a block
+    stages: int
+    consumers: int  # warpgroups, each with 64 tokens of a tile
+    registers: int  # for each thread of two consumers; the producer gets the rest
+    staged: bool  # the output is written with TMA
+    page_size: int  # 0 without a page table
+    gather: bool  # keys and values are copied row by row
+    fresh: bool
+    window: bool
+    softcap: bool
+    carry: bool
+    invariant: bool
+    clear_padding: bool

@@ -1,0 +1,1 @@
+"""Merges the results of attention over separate keys."""

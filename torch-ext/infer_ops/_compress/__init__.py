@@ -1,0 +1,1 @@
+"""Scoring keys, selecting the best, and compacting them."""

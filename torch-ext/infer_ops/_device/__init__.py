@@ -1,1 +1,0 @@
-"""Triton and Gluon kernels. Nothing here imports torch, and nothing is imported before its first launch."""

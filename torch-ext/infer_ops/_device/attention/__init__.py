@@ -1,1 +1,0 @@
-"""The portable attention kernel, and the kernels that merge its states."""

@@ -1,1 +1,0 @@
-"""The warp-specialised attention kernel for Hopper, in Gluon."""

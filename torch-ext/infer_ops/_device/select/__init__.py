@@ -1,1 +1,0 @@
-"""Scores keys, and finds the best of them."""

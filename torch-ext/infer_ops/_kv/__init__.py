@@ -1,0 +1,1 @@
+"""The paged KV cache: finding a token's page, and writing to it."""

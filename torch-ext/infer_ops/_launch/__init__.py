@@ -1,1 +1,0 @@
-"""Turns checked calls into kernel launches. Triton is imported at the first launch, never at load."""

@@ -1,0 +1,1 @@
+"""Removing padding from a batch, and putting it back."""

@@ -1,0 +1,1 @@
+"""What every op family uses: argument checks, op registration, and starting kernels."""

@@ -1,0 +1,1 @@
+"""Records and functions that the kernels of all families share."""

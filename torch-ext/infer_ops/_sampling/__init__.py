@@ -1,0 +1,1 @@
+"""Filtering logits, drawing tokens and verifying drafts."""
