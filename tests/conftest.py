@@ -131,7 +131,7 @@ def no_hoarded_memory():
 def no_earlier_calls(request):
     """A call that is like one of an earlier test would repeat its launches, and miss what this test has patched."""
     if "ops" in request.fixturenames:
-        importlib.import_module(f"{request.getfixturevalue('ops').__name__}._runtime.replay").scripts.clear()
+        importlib.import_module(f"{request.getfixturevalue('ops').__name__}._runtime.launch_cache").entries.clear()
 
 
 @pytest.fixture(scope="session")

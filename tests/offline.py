@@ -9,7 +9,6 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 # name: target, cores, bytes of shared memory that a program may use
@@ -27,15 +26,19 @@ CARDS = {
 class Launch:
     """One intercepted launch, specialised as Triton would specialise it."""
 
-    def __init__(self, target, kernel, programs, arguments, options):
+    def __init__(self, target, kernel, programs, arguments):
         self.target, self.kernel, self.programs = target, kernel, programs
         self.name = f"{kernel.fn.__module__.split('.kernels.')[1]}.{kernel.fn.__name__}"
-        self.backend, self.keywords = make_backend(target), {"enable_fp_fusion": True, **options}
+        self.backend = make_backend(target)
+        self.keywords = {"enable_fp_fusion": True}
+        self.keywords |= {name: value for name, value in arguments.items() if name not in kernel.arg_names}
         binder = create_function_from_signature(kernel.signature, kernel.params, self.backend)
-        self.bound = binder(*arguments, **self.keywords)
+        self.bound = binder(**arguments | self.keywords)
         self.variant = f"{self.name} {self.bound[1]} {self.bound[2]}"
 
     def compile(self):
+        from triton.experimental.gluon._runtime import GluonASTSource  # fails under the interpreter
+
         options, signature, constants, attributes = self.kernel._pack_args(self.backend, self.keywords, *self.bound)
         source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(
             self.kernel, signature, constants, attributes
@@ -55,18 +58,19 @@ def mixed_swizzles(ptx):
 def pretend(ops, card):
     """Sends CPU tensors down the GPU's path. Yields the list of launches, none of which runs."""
     target, cores, shared = CARDS[card]
-    runtime, dispatch = (
+    driver, dispatch = (
         importlib.import_module(f"{ops.__name__}.{name}") for name in ("_runtime.driver", "_runtime.dispatch")
     )
     launches = []
 
-    def launch(kernel, programs, device, *arguments, variant=None, **options):
-        launches.append(Launch(target, kernel, programs, arguments, options))
+    def launch(kernel, programs, device, /, *positional, variant=None, **arguments):
+        arguments.update(zip(kernel.arg_names, positional))  # noqa: B905  # TRANSITION
+        launches.append(Launch(target, kernel, programs, arguments))
 
-    limits = runtime.Card(target.arch if target.backend == "cuda" else 0, cores, shared)
+    limits = driver.Card(target.arch if target.backend == "cuda" else 0, cores, shared)
     with (
-        mock.patch.object(runtime, "launch", launch),
-        mock.patch.object(runtime, "card", lambda device: limits),
+        mock.patch.object(driver, "launch", launch),
+        mock.patch.object(driver, "card", lambda device: limits),
         mock.patch.object(dispatch, "uses_triton", lambda tensor: True),
     ):
         yield launches

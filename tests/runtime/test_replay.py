@@ -1,9 +1,8 @@
 """A call that is like an earlier one repeats its launches. It must start exactly what a first call would."""
 
-import gc
+import concurrent.futures
 import importlib
 import types
-import weakref
 
 import pytest
 import torch
@@ -14,37 +13,35 @@ GPU = torch.device("cuda")
 
 
 @pytest.fixture
-def replay(ops):
-    module = importlib.import_module(f"{ops.__name__}._runtime.replay")
-    module.scripts.clear()
-    yield module
-    module.scripts.clear()
+def cache(ops):
+    return importlib.import_module(f"{ops.__name__}._runtime.launch_cache")
 
 
 @pytest.fixture
-def card(ops, replay, monkeypatch):
+def card(ops, monkeypatch):
     """A card for CPU tensors that only notes what is started on it, and whether that was a repeat."""
     pytest.importorskip("triton")
-    runtime, started = replay.driver, []
+    driver = importlib.import_module(f"{ops.__name__}._runtime.driver")
+    started = []
 
     def plain(x):
         return tuple(map(plain, x)) if isinstance(x, tuple) else x.data_ptr() if isinstance(x, torch.Tensor) else x
 
-    def launch(kernel, programs, device, *arguments, **options):
+    def launch(kernel, programs, device, /, *positional, **arguments):
+        arguments.update(zip(kernel.arg_names, positional))  # noqa: B905  # TRANSITION
+
         def repeat(programs, y, z, stream, function, metadata, *rest):
             started.append((True, kernel, programs, rest[3:]))
 
-        started.append((False, kernel, programs, plain(arguments)))
-        if runtime.recorder.tape is not None:
+        started.append((False, kernel, programs, tuple(plain(arguments[name]) for name in kernel.arg_names)))
+        if driver.this_thread.tape is not None:
             compiled = types.SimpleNamespace(run=repeat, function=0, packed_metadata=())
-            runtime.recorder.tape.launches.append(runtime.Launch(kernel, programs, arguments, options, compiled))
+            driver.this_thread.tape.launches.append(driver.Launch(kernel, programs, arguments, compiled))
 
-    monkeypatch.setattr(
-        importlib.import_module(f"{ops.__name__}._runtime.dispatch"), "uses_triton", lambda tensor: True
-    )
-    monkeypatch.setattr(runtime, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
-    monkeypatch.setattr(runtime, "launch", launch)
-    monkeypatch.setattr(runtime, "current_stream", lambda tensor: 0)
+    monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._runtime.dispatch"), "uses_triton", lambda _: True)
+    monkeypatch.setattr(driver, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
+    monkeypatch.setattr(driver, "launch", launch)
+    monkeypatch.setattr(driver, "current_stream", lambda tensor: 0)
     return started
 
 
@@ -53,17 +50,7 @@ def decode(batch=3, dtype=torch.float16):
     return torch.zeros(batch, 4, 32, dtype=dtype), k, v, ints([[0] * 999] * batch, "cpu"), ints([5] * batch, "cpu")
 
 
-def test_a_kernel_that_is_started_directly_outlives_tritons_cache(replay):
-    pytest.importorskip("triton")
-    compiled = type("Compiled", (), {"run": print, "function": 0, "packed_metadata": ()})()
-    reference = weakref.ref(compiled)
-    replay.driver.starter(compiled)
-    del compiled
-    gc.collect()
-    assert reference() is not None
-
-
-def test_a_repeat_has_the_arguments_of_a_first_call(ops, replay, card):
+def test_a_repeat_has_the_arguments_of_a_first_call(ops, cache, card):
     earlier = decode()
     ops.paged_attention(*earlier, return_lse=True)
     inputs, runs = decode(), []
@@ -83,7 +70,7 @@ def test_a_repeat_has_the_arguments_of_a_first_call(ops, replay, card):
 
         runs.append([rename(entry[1:]) for entry in card])
         assert len(names) == 10
-        replay.scripts.clear()
+        cache.entries.clear()
     assert runs[0] == runs[1]
 
 
@@ -136,15 +123,87 @@ def test_a_repeat_still_checks_and_copies(ops, card, monkeypatch):
         ops.paged_attention(q, k, v, table, -lens, window=1)
 
 
-def test_scripts_are_bounded(ops, replay, card, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_SCRIPTS", 4)
+def test_scripts_are_bounded(ops, cache, card, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 4)
     for window in range(1, 12):
         ops.paged_attention(*decode(), window=window)
-        assert 0 < len(replay.scripts) <= 4
+        assert 0 < len(cache.entries) <= 4
+
+
+@pytest.mark.parametrize("reason", ["debug", "rocm"])
+def test_one_switch_turns_every_repeat_off(ops, cache, card, monkeypatch, reason):
+    """On ROCm, a kernel that was compiled for a tensor under 2 GiB must not meet a larger one."""
+    q, k, v, _, lens = decode()
+    sums = ints([0, 1, 2, 3], "cpu")
+    calls = [
+        lambda: ops.paged_attention(*decode()),
+        lambda: ops.extend_attention_fwd(
+            q, q[:, :2], q[:, :2], q + 0, k[0], v[0], sums, sums, lens, None, True, None, 1
+        ),
+    ]
+    for call in calls * 2:
+        card.clear()
+        call()
+    assert card and all(entry[0] for entry in card)
+
+    if reason == "debug":
+        monkeypatch.setenv("INFER_OPS_DEBUG", "1")
+    else:
+        monkeypatch.setattr(cache, "_IS_ROCM", True)
+    for call in calls * 2:
+        card.clear()
+        call()
+        assert card and not any(entry[0] for entry in card)
+
+
+@pytest.mark.parametrize("is_rocm", [False, True])
+def test_the_switch_covers_launches_by_variant(ops, cache, monkeypatch, is_rocm):
+    pytest.importorskip("triton")
+    driver = importlib.import_module(f"{ops.__name__}._runtime.driver")
+    started = []
+
+    class Kernel:
+        fn = None
+        arg_names = ["a", "b"]
+
+        def __getitem__(self, grid):
+            started.append("through Triton")
+            compiled = types.SimpleNamespace(
+                run=lambda *rest: started.append(rest[-2:]), function=0, packed_metadata=()
+            )
+            return lambda **arguments: compiled
+
+    monkeypatch.setattr(cache, "_IS_ROCM", is_rocm)
+    monkeypatch.setattr(driver.private, "current_gpu", lambda: 0)
+    monkeypatch.setattr(driver.private, "current_stream_handle", lambda gpu: 0)
+    monkeypatch.setattr(driver, "_bind_context", lambda gpu: None)
+    for number in range(2):
+        driver.launch(Kernel(), 1, torch.device("cuda:0"), variant="same", b=number, a=7, num_warps=4)
+    assert started == ["through Triton", "through Triton" if is_rocm else (7, 1)]
+
+
+def test_a_name_is_part_of_the_key(ops, cache, card):
+    replay = importlib.import_module(f"{ops.__name__}._runtime.replay")
+    inputs = decode()
+    repeats = []
+    for name in "int4", "int4", "fp8":
+        card.clear()
+        replay.run("attend", (*inputs, name), lambda: ops.paged_attention(*inputs))
+        repeats.append(card[0][0])
+    assert repeats == [False, True, False]
 
 
 @pytest.mark.gpu
-def test_repeats_on_new_tensors_and_another_stream(ops, replay):
+def test_a_threads_first_use_of_cuda_may_be_a_tma_kernel(ops):
+    q = torch.randn(4, 561, 6, 128, dtype=torch.bfloat16, device=GPU)
+    expected = ops.attention(q, q, q)
+    ops.attention(q, q, q)  # leaves a freed block, so that the thread's allocation needs no call to CUDA either
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(ops.attention, q, q, q).result(), expected)
+
+
+@pytest.mark.gpu
+def test_repeats_on_new_tensors_and_another_stream(ops, cache):
     for seed in range(3):
         with torch.cuda.stream(torch.cuda.Stream()):
             batch = Batch(GPU, [(1, 30000), (1, 5), (1, 900)], (32, 8), (128, 128), torch.bfloat16, seed=seed)
@@ -153,4 +212,4 @@ def test_repeats_on_new_tensors_and_another_stream(ops, replay):
             k.flatten(0, 1)[slots], v.flatten(0, 1)[slots] = 0, 0
             ops.write_kv(*(torch.stack([x[-1] for x in part]) for part in (batch.k, batch.v)), k, v, slots)
             batch.check(ops.paged_attention(torch.cat(batch.q), k, v, table, lengths, return_lse=True), causal=True)
-        assert len(replay.scripts) == 2 and all(replay.scripts.values())
+        assert len(cache.entries) == 2 and all(cache.entries.values())

@@ -9,7 +9,7 @@ from torch import Tensor
 from ._compress import arguments as compression
 from ._compress.call import Compaction
 from ._runtime import checks as check
-from ._runtime import dispatch
+from ._runtime.gradients import refuse_gradients
 
 
 class Compressed(NamedTuple):
@@ -76,7 +76,7 @@ def compress_kv(
     move = Compaction(kept_k, kept_v, keys.k, values, keys.page_table, positions)
     compression.gather(move)
     if page_table is None:
-        dispatch.refuse_gradients((kept_k, kept_v), (k, v))
+        refuse_gradients((kept_k, kept_v), (k, v))
         return Compressed(kept_k, kept_v, positions, lengths, None)
     # Through a copy, since one program's target is another's source.
     compression.scatter(dataclasses.replace(move, back=True))

@@ -11,7 +11,8 @@ from ._offload import plan, stream
 from ._offload.staging import Stager, is_direct, key_bytes
 from ._ops import add_op_namespace_prefix
 from ._runtime import checks as check
-from ._runtime import debug, dispatch, driver
+from ._runtime import debug, dispatch, driver, records
+from ._runtime.gradients import refuse_gradients
 
 
 def offloaded_attention(
@@ -71,10 +72,10 @@ def offloaded_attention(
     tensors = [x if x is None or x.dim() == 4 else x[None] for x in (k, v, k_tail, v_tail)]
     with torch.no_grad():
         if dispatch.is_traced(q):
-            _run_op(tensors, limits, *dispatch.fields(whole))
+            _run_op(tensors, limits, *[getattr(whole, name) for name in type(whole).__slots__])
         else:
             _run(tensors, limits, whole)
-    dispatch.refuse_gradients((whole.out, whole.lse), (q, k_tail, v_tail, k, v, sinks, whole.k_scale, whole.v_scale))
+    refuse_gradients((whole.out, whole.lse), (q, k_tail, v_tail, k, v, sinks, whole.k_scale, whole.v_scale))
     return _attention.result(whole, q, out)
 
 
@@ -138,6 +139,6 @@ _run_op = torch.library.custom_op(
     add_op_namespace_prefix("offloaded_attention"),
     lambda tensors, limits, *fields: _run(tensors, limits, Problem(*fields)),
     mutates_args=("out", "lse"),
-    schema="(Tensor?[] tensors, SymInt[] limits, " + dispatch.schema(Problem, ("out", "lse"))[1:],
+    schema="(Tensor?[] tensors, SymInt[] limits, " + records.schema(Problem, ("out", "lse"))[1:],
 )
 _run_op.register_fake(lambda *arguments: None)

@@ -11,6 +11,7 @@ from ._padding import launch as kernels
 from ._padding.call import Move
 from ._runtime import checks as check
 from ._runtime import debug, dispatch, driver
+from ._runtime.gradients import refuse_gradients
 
 MAX_TOKENS = 2**30
 TAIL_TOKEN = 2  # FastDeploy's
@@ -75,7 +76,7 @@ def unpad(
     tokens, indices = _results(x, (token_num, *features), 2 * (token_num + batch) + 1)
     _pack(Move(_words(x, 2), _words(tokens, 1), lengths, True, 0, left, ranks, indices))
     if x.requires_grad:
-        dispatch.refuse_gradients([tokens], [x])
+        refuse_gradients([tokens], [x])
     batch_ids, sums, last, positions = indices.split_with_sizes((token_num, batch + 1, batch, token_num))
     return Unpadded(tokens, sums, positions, batch_ids, last)
 
@@ -109,7 +110,7 @@ def pad(
     _check_sizes(batch * width, tokens.shape[0])
     padded = tokens.new_empty(batch, width, *tokens.shape[1:])
     _unpack(Move(_words(padded, 2), _words(tokens, 1), lengths, False, _bits(value, tokens.dtype), left, ranks))
-    dispatch.refuse_gradients([padded], [tokens])
+    refuse_gradients([padded], [tokens])
     return padded
 
 

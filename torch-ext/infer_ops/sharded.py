@@ -11,7 +11,7 @@ from . import _attention
 from ._attention import parts
 from ._attention.call import Problem
 from ._runtime import checks as check
-from ._runtime import dispatch
+from ._runtime.gradients import refuse_gradients
 
 
 def sharded_attention(
@@ -81,7 +81,7 @@ def sharded_attention(
         if merged.numel():
             dist.all_reduce(merged, group=group)
     whole.out, whole.lse = merged.to(out_dtype or q.dtype), lse if return_lse else None
-    dispatch.refuse_gradients((whole.out, whole.lse), (q, k, v, sinks, whole.k_scale, whole.v_scale))
+    refuse_gradients((whole.out, whole.lse), (q, k, v, sinks, whole.k_scale, whole.v_scale))
     return _attention.result(whole, q, None)
 
 

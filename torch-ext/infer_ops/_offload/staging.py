@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime import private
 from .._runtime.sizes import ceil_div
 from .plan import BUFFERS
 
@@ -94,7 +95,7 @@ class Stager:
                     target, sources = target.transpose(0, 1), tuple(x.transpose(0, 1) for x in sources)
                 places = target.split_with_sizes([x.shape[1 - by_token] for x in sources], 1 - by_token)
                 if self.stream is not None and places[0].is_contiguous() and is_direct(sources[0]):
-                    torch._foreach_copy_(places, sources, non_blocking=True)
+                    private.copy_each(places, sources, non_blocking=True)
                 else:
                     for place, source in zip(places, sources, strict=True):
                         self._copy(place, source)

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import interpreter
+from . import interpreter, launch_cache, private
 from .card import Card
 from .kernels.specs import Fp8, View
 
@@ -26,8 +27,7 @@ FP8_FORMATS = {
 class Launch(NamedTuple):
     kernel: Any
     programs: int
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
+    arguments: dict[str, Any]  # the kernel's own and Triton's options, by name
     compiled: Any  # None on a dry tape
 
 
@@ -41,22 +41,22 @@ class Tape:
     written: list[Tensor] = field(default_factory=list)
 
 
-class _Recorder(threading.local):
+class _ThreadState(threading.local):
     tape: Tape | None = None
+    has_context = False
 
 
-recorder = _Recorder()
-_variants: dict[Any, Any] = {}
-_loaded: dict[int, Any] = {}  # from 3.8 on, Triton unloads a compiled kernel that nothing refers to
+this_thread = _ThreadState()
 
 
 @contextlib.contextmanager
 def record(dry: bool = False) -> Iterator[Tape]:
-    earlier, recorder.tape = recorder.tape, (tape := Tape(dry))
+    earlier = this_thread.tape
+    this_thread.tape = tape = Tape(dry)
     try:
         yield tape
     finally:
-        recorder.tape = earlier
+        this_thread.tape = earlier
 
 
 @functools.cache
@@ -71,79 +71,107 @@ def card(device: torch.device) -> Card:
 
 
 def launch(
-    kernel: Any, programs: int, device: torch.device, *arguments: Any, variant: Any = None, **options: Any
+    kernel: Any, programs: int, device: torch.device, /, *positional: Any, variant: Any = None, **arguments: Any
 ) -> None:
     """Starts `programs` programs on the current stream of `device`. One grid axis, since the others end at 65,535.
 
-    A `variant` names everything that Triton would specialise on, and spares later calls the time of working that out.
-    Those also skip Triton's launch hooks.
+    `arguments` are the kernel's own, and Triton's options such as `num_warps`.
+
+    `variant` is for a call that `replay` cannot serve, because one of its numbers changes every time. It must differ
+    wherever Triton would compile another kernel, and then spares later calls the time of working that out.
     """
     if programs == 0:
         return
-    index = device.index
-    if index is None:  # the CPU
+    arguments.update(zip(kernel.arg_names, positional))  # noqa: B905  # TRANSITION
+    gpu = device.index
+    if gpu is None:
         interpreter.mend()
-    elif index != torch._C._cuda_getDevice():
+        _launch_through_triton(kernel, programs, arguments)
+    elif gpu != private.current_gpu():
         with torch.cuda.device(device):
-            return launch(kernel, programs, device, *arguments, variant=variant, **options)
-    tape = recorder.tape
-    key = None if variant is None or index is None or tape is not None else (kernel.fn, index, variant)
-    if (known := _variants.get(key)) is not None:
-        known[0](programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *known[1], *arguments)
-        return
-    options.setdefault("enable_fp_fusion", True)
-    compiled = None if tape is not None and tape.dry else kernel[(programs,)](*arguments, **options)
+            launch(kernel, programs, device, variant=variant, **arguments)
+    elif variant is None or this_thread.tape is not None or not launch_cache.is_on():
+        _bind_context(gpu)
+        _launch_through_triton(kernel, programs, arguments)
+    else:
+        _launch_variant(kernel, programs, gpu, variant, arguments)
+
+
+def _launch_through_triton(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
+    """Returns the compiled kernel."""
+    arguments.setdefault("enable_fp_fusion", True)
+    tape = this_thread.tape
+    compiled = None
+    if tape is None or not tape.dry:
+        compiled = kernel[(programs,)](**arguments)
     if tape is not None:
-        tape.launches.append(Launch(kernel, programs, arguments, options, compiled))
-    if key is not None:
-        _variants[key] = starter(compiled)
+        tape.launches.append(Launch(kernel, programs, arguments, compiled))
+    return compiled
 
 
-def starter(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """What starts a compiled kernel, and what that takes between the stream and the kernel's own arguments."""
-    import triton
+def _launch_variant(kernel: Any, programs: int, gpu: int, variant: Any, arguments: dict[str, Any]) -> None:
+    key = (kernel.fn, gpu, variant)
+    known = launch_cache.entries.get(key)
+    if known is None:
+        _bind_context(gpu)
+        compiled = _launch_through_triton(kernel, programs, arguments)
+        launch_cache.remember(key, (*private.starter(compiled), operator.itemgetter(*kernel.arg_names)))
+        return
+    start, leading, in_order = known
+    start(programs, 1, 1, private.current_stream_handle(gpu), *leading, *in_order(arguments))
 
-    _loaded[id(compiled)] = compiled
-    launcher, rest = compiled.run, (compiled.packed_metadata, None, None, None)
-    # On this release, the C function's wrapper only adds scratch memory.
-    is_known = triton.__version__.startswith("3.6.") and hasattr(launcher, "launch_pdl")
-    if is_known and not (launcher.global_scratch_size or launcher.profile_scratch_size):
-        return launcher.launch, (compiled.function, False, launcher.launch_pdl, None, None, *rest)
-    return launcher, (compiled.function, *rest)
+
+def _bind_context(gpu: int) -> None:
+    """Triton fills TMA descriptors through the driver, which fails in a thread that has not yet used CUDA."""
+    if not this_thread.has_context:
+        torch.cuda.set_device(gpu)
+        this_thread.has_context = True
 
 
 def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """`torch.empty_strided` on the current GPU, without the dispatcher, as in the code that torch.compile writes."""
-    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+    return private.empty_strided_on_gpu(shape, strides, dtype)
 
 
 def current_stream(tensor: Tensor) -> int | None:
-    """Its handle, if the tensor is on the current GPU."""
-    index = tensor.get_device()
-    return torch._C._cuda_getCurrentRawStream(index) if tensor.is_cuda and index == torch._C._cuda_getDevice() else None
+    """The current stream's handle, if the tensor is on the current GPU."""
+    gpu = tensor.get_device()
+    if tensor.is_cuda and gpu == private.current_gpu():
+        return private.current_stream_handle(gpu)
+    return None
 
 
 def scratch(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Memory that only the launches of one call use."""
     tensor = like.new_empty(shape, dtype=dtype)
-    if recorder.tape is not None:
-        recorder.tape.scratch.append(tensor)
+    if this_thread.tape is not None:
+        this_thread.tape.scratch.append(tensor)
     return tensor
 
 
 def mark_written(*tensors: Tensor) -> None:
     """Tells autograd of a write that it cannot see, so that it refuses to use the tensor's old value."""
     torch.autograd.graph.increment_version(tensors)
-    if recorder.tape is not None:
-        recorder.tape.written += tensors
+    if this_thread.tape is not None:
+        this_thread.tape.written += tensors
 
 
 def view(tensor: Tensor) -> View:
     """A 3-D or 4-D tensor. Dimensions of size 1 get stride 0: they broadcast, and fork no kernel variant."""
-    shape, strides = tensor.shape, tensor.stride()
+    shape = tensor.shape
+    strides = tensor.stride()
     outer = strides[0] if len(shape) == 4 and shape[0] > 1 else 0
-    return View(tensor, outer, strides[-3] if shape[-3] > 1 else 0, strides[-2] if shape[-2] > 1 else 0)
+    token = strides[-3] if shape[-3] > 1 else 0
+    head = strides[-2] if shape[-2] > 1 else 0
+    return View(tensor, outer, token, head)
+
+
+def optional_view(tensor: Tensor | None) -> View | None:
+    return None if tensor is None else view(tensor)
 
 
 def stride(tensor: Tensor | None, dim: int) -> int:
-    return 0 if tensor is None or tensor.shape[dim] == 1 else tensor.stride(dim)
+    """0 for a missing tensor, and for a dimension of size 1."""
+    if tensor is None or tensor.shape[dim] == 1:
+        return 0
+    return tensor.stride(dim)

@@ -3,22 +3,30 @@
 import functools
 from typing import Any
 
+from . import private
+
 
 @functools.cache
 def mend() -> None:
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    splat, dot = InterpreterBuilder.create_splat, InterpreterBuilder.create_dot
+    builder_class, handle_class = private.interpreter_classes()
+    splat = builder_class.create_splat
+    dot = builder_class.create_dot
 
     def splat_booleans_as_such(builder: Any, block: Any, scalar: Any) -> Any:
         """The interpreter broadcasts a scalar comparison in its operands' dtype, which 3.9 refuses as a mask."""
-        return splat(builder, block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+        if scalar.data.dtype == bool:
+            scalar = handle_class(scalar.data, tl.int1)
+        return splat(builder, block, scalar)
 
     def dot_by_rows(builder: Any, a: Any, b: Any, start: Any, *options: Any) -> Any:
         """On some CPUs, NumPy's BLAS rounds a row by its place in the tile. So each row is a product of its own."""
-        a, start = (TensorHandle(x.data[..., None, :], x.dtype) for x in (a, start))
-        rows = dot(builder, a, TensorHandle(b.data[..., None, :, :], b.dtype), start, *options)
-        return TensorHandle(rows.data[..., 0, :], rows.dtype)
+        a_rows = handle_class(a.data[..., None, :], a.dtype)
+        b_for_each_row = handle_class(b.data[..., None, :, :], b.dtype)
+        start_rows = handle_class(start.data[..., None, :], start.dtype)
+        rows = dot(builder, a_rows, b_for_each_row, start_rows, *options)
+        return handle_class(rows.data[..., 0, :], rows.dtype)
 
-    InterpreterBuilder.create_splat, InterpreterBuilder.create_dot = splat_booleans_as_such, dot_by_rows
+    builder_class.create_splat = splat_booleans_as_such
+    builder_class.create_dot = dot_by_rows

@@ -3,41 +3,45 @@
 import concurrent.futures
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from . import driver
+from . import driver, private
 
 MAX_THREADS = 16
 
 
 def precompile(calls: Iterable[Callable[[], object]], device: torch.device) -> None:
     if device.type != "cuda":  # the interpreter has nothing to compile, but the calls still check their arguments
-        with driver.record(dry=True):
-            for call in calls:
-                call()
+        list(_dry_launches(calls))
         return
     from triton import AsyncCompileMode
 
-    kernels: dict[int, Any] = {}
     threads = min(os.cpu_count() or 1, MAX_THREADS)
     with torch.cuda.device(device), concurrent.futures.ThreadPoolExecutor(threads) as pool:
         with AsyncCompileMode(pool):
-            for call in calls:
-                with driver.record(dry=True) as tape:
-                    call()
-                for kernel, _, arguments, options, _ in tape.launches:
-                    compiled = kernel.run(*arguments, grid=(1,), warmup=True, **options)
-                    kernels[id(compiled)] = compiled
-        done = [x.result() if hasattr(x, "result") else x for x in kernels.values()]
-        list(pool.map(lambda compiled: _load(compiled, device), {id(x): x for x in done}.values()))
+            pending = [launch.kernel.run(grid=(1,), warmup=True, **launch.arguments) for launch in _dry_launches(calls)]
+        compiled = [_when_compiled(kernel) for kernel in pending]
+        distinct = {id(kernel): kernel for kernel in compiled}.values()
+        list(pool.map(lambda kernel: _load(kernel, device), distinct))
+
+
+def _dry_launches(calls: Iterable[Callable[[], object]]) -> Iterator[driver.Launch]:
+    for call in calls:
+        with driver.record(dry=True) as tape:
+            call()
+        yield from tape.launches
+
+
+def _when_compiled(kernel: Any) -> Any:
+    """Triton returns a future, unless it had compiled the kernel before."""
+    return kernel.result() if hasattr(kernel, "result") else kernel
 
 
 def _load(compiled: Any, device: torch.device) -> None:
-    """Triton builds a kernel's launcher, which may take a C compiler, when it is first asked for it."""
     from triton import OutOfResources
 
     with torch.cuda.device(device), contextlib.suppress(OutOfResources):  # a real call then takes smaller tiles
-        _ = compiled.run
+        private.load(compiled)

@@ -10,7 +10,7 @@ from .. import _attention
 from .._attention.call import Problem
 from .._attention.launch.tuning import MAX_SPLITS
 from .._runtime import checks as check
-from .._runtime import dispatch
+from .._runtime.gradients import refuse_gradients
 from ..kv_cache import write_kv
 from . import _cache
 
@@ -171,7 +171,7 @@ def flash_attn_with_kvcache(
     if k is not None:
         write_kv(k, v, k_cache, v_cache, _cache.slots(problem, _cache.positions_from(ends, added)))
     _attention.attend(problem, return_lse)
-    dispatch.refuse_gradients((problem.out, problem.lse), (k, v))
+    refuse_gradients((problem.out, problem.lse), (k, v))
     return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse))
 
 

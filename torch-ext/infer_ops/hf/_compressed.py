@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compress.arguments import MAX_KEYS
 from .._runtime import checks as check
-from .._runtime import dispatch
+from .._runtime.gradients import refuse_gradients
 from ..presses import ExpectedAttentionPress, KeyDiffPress, ScorerPress
 from . import _rounds, _stored
 from ._cache import StoringCache, StoringLayer
@@ -135,7 +135,7 @@ class CompressedLayer(StoringLayer):
                     out[place] = self._take(pages, each, q[place], k[place], v[place], real, module, options).to(out)
                 out = out[:, :tokens]
         self.tokens, out = self.tokens + tokens, out.clone(memory_format=torch.contiguous_format)
-        dispatch.refuse_gradients([out], [query])
+        refuse_gradients([out], [query])
         return out
 
     def _take(

@@ -15,7 +15,7 @@ from .._offload.pages import HostPages
 from .._offload.staging import Stager, key_bytes
 from .._offload.stream import Segment
 from .._runtime import checks as check
-from .._runtime import dispatch
+from .._runtime.gradients import refuse_gradients
 from . import _stored
 from ._cache import StoringCache, StoringLayer
 from ._masks import Visibility
@@ -144,7 +144,7 @@ class OffloadedLayer(StoringLayer):
             stream.attend(whole, segments, self.sizes, self._stager() if on_host.pages else None)
             if following is not None:
                 following.prefetch()
-        dispatch.refuse_gradients([whole.out], [q])
+        refuse_gradients([whole.out], [q])
         return whole.out
 
     def prefetch(self) -> None:

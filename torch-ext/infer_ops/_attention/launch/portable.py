@@ -1,13 +1,11 @@
 """Chooses an attention kernel for a `Problem`, and launches the portable one."""
 
-import dataclasses
 import math
-import operator
 from typing import Any
 
 import torch
 
-from ..._runtime import driver, replay
+from ..._runtime import driver
 from ..._runtime.card import Card
 from ..._runtime.driver import stride, view
 from ..._runtime.kernels.specs import Fp8
@@ -18,14 +16,8 @@ from . import hopper, latent, splits, tuning
 
 SHORT_ROWS = 32  # queries times the heads in a group
 
-_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Problem)))
-
 
 def attend(problem: Problem) -> None:
-    replay.run(attend, _fields(problem), lambda: _route(problem))
-
-
-def _route(problem: Problem) -> None:
     card = driver.card(problem.q.device)
     driver.mark_written(problem.out)
     if problem.batch == 0:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._ops import add_op_namespace_prefix
 from ..._runtime import checks as check
 from ..._runtime import dispatch
+from ..._runtime.gradients import refuse_gradients
 from . import eager
 from . import launch as kernels
 
@@ -35,7 +36,7 @@ def merge_pair(
     run = _pair_op if dispatch.is_traced(a) else _pair
     with torch.no_grad():
         run(*_by_token(out, lse), *_by_token(a, a_lse), *_by_token(b, b_lse), None, base2)
-    dispatch.refuse_gradients((out, lse), (a, a_lse, b, b_lse))
+    refuse_gradients((out, lse), (a, a_lse, b, b_lse))
     return out, lse
 
 
@@ -49,7 +50,7 @@ def merge_into(out: Tensor, lse: Tensor, b: Tensor, b_lse: Tensor, keep: Tensor 
             out.copy_(dense)
         if not lse.is_contiguous():
             lse.copy_(dense_lse)
-    dispatch.refuse_gradients((out, lse), (out, lse, b, b_lse))
+    refuse_gradients((out, lse), (out, lse, b, b_lse))
 
 
 def merge_stack(outs: Tensor, lses: Tensor, dtype: torch.dtype, base2: bool = False) -> tuple[Tensor, Tensor]:
@@ -59,7 +60,7 @@ def merge_stack(outs: Tensor, lses: Tensor, dtype: torch.dtype, base2: bool = Fa
     run = _stack_op if dispatch.is_traced(outs) else _stack
     with torch.no_grad():
         run(*_by_token(out, lse), check.unit_stride(outs.reshape(shape)), lses.reshape(shape[:-1]), base2)
-    dispatch.refuse_gradients((out, lse), (outs, lses))
+    refuse_gradients((out, lse), (outs, lses))
     return out, lse
 
 
