@@ -150,6 +150,7 @@ def features(ops):
     paged(ops, 1, kv_dtype=torch.float8_e4m3fnuz, num_splits=2)
     options = {"sliding_window_size": 9, "window_kv_offsets": index(1), "xai_temperature_len": 9, "logit_cap": 3.0}
     extend(ops, 64, mask=empty(99, dtype=torch.bool), **options)
+    ops.merge_attention(empty(5, 3, 8, 128), empty(5, 3, 8, dtype=FP32))
 
 
 def sweep(ops):

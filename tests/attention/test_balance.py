@@ -21,9 +21,9 @@ def plans(ops, device, monkeypatch):
     monkeypatch.setattr(tuning, "resident_programs", lambda *_, **__: 12)
     seen, finish = [], splits.finish
 
-    def record(problem, parts, dependent):
+    def record(call, parts, dependent):
         seen.append({sequence: count for queries, sequence, *_, count in parts.plan.tolist() if queries})
-        finish(problem, parts, dependent)
+        finish(call, parts, dependent)
 
     monkeypatch.setattr(splits, "finish", record)
     return seen

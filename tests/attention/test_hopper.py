@@ -20,13 +20,13 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def only_the_hopper_kernel(ops, monkeypatch):
     launch = importlib.import_module(f"{ops.__name__}._attention.launch.portable")
-    portable = launch._attend_within_limits
+    portable = launch._launch
 
-    def only_for_short_sequences(problem, card, most_queries=None):
-        assert most_queries is not None, "the portable kernel was chosen"
-        portable(problem, card, most_queries)
+    def only_for_short_sequences(call, card, tiles, most_queries):
+        assert most_queries < launch.UNBOUNDED, "the portable kernel was chosen"
+        portable(call, card, tiles, most_queries)
 
-    monkeypatch.setattr(launch, "_attend_within_limits", only_for_short_sequences)
+    monkeypatch.setattr(launch, "_launch", only_for_short_sequences)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

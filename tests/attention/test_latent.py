@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def not_the_portable_kernel(ops, monkeypatch):
     if torch.cuda.get_device_capability() == (9, 0):
         launch = importlib.import_module(f"{ops.__name__}._attention.launch.portable")
-        monkeypatch.setattr(launch, "_attend_within_limits", lambda *_: pytest.fail("the portable kernel was chosen"))
+        monkeypatch.setattr(launch, "_launch", lambda *_: pytest.fail("the portable kernel was chosen"))
 
 
 def latent(lengths, heads, dtype=torch.bfloat16):

@@ -118,13 +118,13 @@ def test_the_cache_under_a_stall(ops, stall, stall_each_launch, cache_budget):
 @pytest.mark.parametrize("sinks, window", [(False, None), (True, None), (True, 500)])
 def test_runs_on_the_hopper_kernel(ops, monkeypatch, causal, sinks, window):
     launch = importlib.import_module(f"{ops.__name__}._attention.launch.portable")
-    portable = launch._attend_within_limits
+    portable = launch._launch
 
-    def only_for_a_few_queries(problem, card):
-        assert problem.q.shape[1] < 64, "the portable kernel was chosen"
-        portable(problem, card)
+    def only_for_a_few_queries(call, *rest):
+        assert call.queries.tokens < 64, "the portable kernel was chosen"
+        portable(call, *rest)
 
-    monkeypatch.setattr(launch, "_attend_within_limits", only_for_a_few_queries)
+    monkeypatch.setattr(launch, "_launch", only_for_a_few_queries)
     batch = Batch(GPU, [(1100, 1400)] * 2, (32, 8), (128, 128), torch.bfloat16)
     options = {"causal": causal, "window": window, "sinks": 5 + batch.randn(32) if sinks else None}
     q, k, v = torch.stack(batch.q), torch.stack(batch.k).cpu(), torch.stack(batch.v).cpu()

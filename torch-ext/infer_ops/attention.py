@@ -1,13 +1,95 @@
 """Attention over contiguous and over paged keys and values."""
 
+from typing import Literal, overload
+
 import torch
 from torch import Tensor
 
 from . import _attention
-from ._attention.call import Problem
+from ._attention import AttentionCall
 from ._attention.launch.tuning import MAX_SPLITS
 from ._runtime import checks as check
 from ._runtime import replay
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    cu_seqlens_k: Tensor | None = ...,
+    kv_starts: Tensor | None = ...,
+    kv_lens: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    tree_mask: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    num_splits: int | None = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: Literal[False] = ...,
+    batch_invariant: bool = ...,
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    cu_seqlens_k: Tensor | None = ...,
+    kv_starts: Tensor | None = ...,
+    kv_lens: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    tree_mask: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    num_splits: int | None = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: Literal[True],
+    batch_invariant: bool = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    cu_seqlens_k: Tensor | None = ...,
+    kv_starts: Tensor | None = ...,
+    kv_lens: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    tree_mask: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    num_splits: int | None = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: bool = ...,
+    batch_invariant: bool = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 @replay.entry
@@ -69,7 +151,7 @@ def attention(
     Returns:
         `out`, shaped like `q` with `Dv` last, or `(out, lse)`. A row that sees no key is `(0, -inf)`.
     """
-    problem = _attention.dense(
+    call = _attention.dense(
         q,
         k,
         v,
@@ -81,10 +163,87 @@ def attention(
         out=out,
         out_dtype=out_dtype,
     )
-    _set_visibility(problem, q, causal, window, mask, tree_mask)
-    _attention.set_biases(problem, softcap, sinks, alibi_slopes)
-    _attention.set_kv_scales(problem, k_scale, v_scale)
-    return _finish(problem, q, num_splits, out, return_lse, batch_invariant)
+    _set_visibility(call, q, causal, window, mask, tree_mask)
+    _attention.set_biases(call, softcap, sinks, alibi_slopes)
+    _attention.set_kv_scales(call, k_scale, v_scale)
+    return _finish(call, q, num_splits, out, return_lse, batch_invariant)
+
+
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    causal: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    tree_mask: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    num_splits: int | None = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: Literal[False] = ...,
+    batch_invariant: bool = ...,
+) -> Tensor: ...
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    causal: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    tree_mask: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    num_splits: int | None = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: Literal[True],
+    batch_invariant: bool = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    causal: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    mask: Tensor | None = ...,
+    tree_mask: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    num_splits: int | None = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: bool = ...,
+    batch_invariant: bool = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 @replay.entry
@@ -124,32 +283,32 @@ def paged_attention(
 
     The other arguments and the result are those of `attention`.
     """
-    problem = _attention.paged(
+    call = _attention.paged(
         q, k_cache, v_cache, page_table, kv_lens, scale=scale, cu_seqlens_q=cu_seqlens_q, out=out, out_dtype=out_dtype
     )
-    _set_visibility(problem, q, causal, window, mask, tree_mask)
-    _attention.set_biases(problem, softcap, sinks, alibi_slopes)
-    _attention.set_kv_scales(problem, k_scale, v_scale)
-    return _finish(problem, q, num_splits, out, return_lse, batch_invariant)
+    _set_visibility(call, q, causal, window, mask, tree_mask)
+    _attention.set_biases(call, softcap, sinks, alibi_slopes)
+    _attention.set_kv_scales(call, k_scale, v_scale)
+    return _finish(call, q, num_splits, out, return_lse, batch_invariant)
 
 
 def _set_visibility(
-    problem: Problem, q: Tensor, causal: bool, window: int | None, mask: Tensor | None, tree_mask: Tensor | None
+    call: AttentionCall, q: Tensor, causal: bool, window: int | None, mask: Tensor | None, tree_mask: Tensor | None
 ) -> None:
-    _attention.set_window(problem, causal, window)
-    _attention.set_mask(problem, mask)
+    _attention.set_window(call, causal, window)
+    _attention.set_mask(call, mask)
     if tree_mask is not None and not causal:
         raise ValueError("tree_mask needs causal=True")
-    _attention.set_tree_mask(problem, tree_mask, q)
+    _attention.set_tree_mask(call, tree_mask, q)
 
 
 def _finish(
-    problem: Problem, q: Tensor, num_splits: int | None, out: Tensor | None, return_lse: bool, batch_invariant: bool
+    call: AttentionCall, q: Tensor, num_splits: int | None, out: Tensor | None, return_lse: bool, batch_invariant: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
-    problem.batch_invariant = check.flag("batch_invariant", batch_invariant)
-    if problem.batch_invariant and problem.tree_mask is not None:
+    call.tuning.batch_invariant = check.flag("batch_invariant", batch_invariant)
+    if call.tuning.batch_invariant and call.visibility.tree_mask is not None:
         raise NotImplementedError("batch_invariant cannot serve a tree_mask, whose keys are not stored by position")
     if num_splits is not None:
-        problem.num_splits = check.integer("num_splits", num_splits, minimum=1, maximum=MAX_SPLITS)
-    _attention.attend(problem, check.flag("return_lse", return_lse))
-    return _attention.result(problem, q, out)
+        call.tuning.num_splits = check.integer("num_splits", num_splits, minimum=1, maximum=MAX_SPLITS)
+    _attention.attend(call, check.flag("return_lse", return_lse))
+    return _attention.result(call, q, out)

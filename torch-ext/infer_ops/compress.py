@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._compress import arguments as compression
-from ._compress.call import Compaction
+from ._compress.call import MAX_KEYS, Compaction, Keys, check_cache, check_keys, selection
+from ._compress.op import GATHER, SCATTER, SELECT
 from ._runtime import checks as check
 from ._runtime.gradients import refuse_gradients
 
@@ -50,13 +50,15 @@ def compress_kv(
         protect_last: the same for its last keys.
         protected: bool, broadcastable to `[B, Hkv, S]`: further such keys.
     """
-    keys = compression.keys(k, page_table, kv_starts, kv_lens)
-    values = compression.cache("v", check.tensor("v", v, check.STORED, k.device), page_table is not None)
+    keys = check_keys(k, page_table, kv_starts, kv_lens)
+    values = check_cache("v", check.tensor("v", v, check.STORED, k.device), paged=page_table is not None)
     check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "that of k, with a head dim of its own")
-    keep = check.integer("keep", keep, 0, compression.MAX_KEYS)
-    batch, heads = keys.batch, k.shape[-2]
-    call = compression.selection(_check_scores(scores, keys), keep, kv_starts=keys.kv_starts, kv_lens=keys.kv_lens)
-    positions, lengths = call.positions, call.lengths
+    keep = check.integer("keep", keep, 0, MAX_KEYS)
+    batch = keys.batch
+    heads = k.shape[-2]
+    call = selection(_check_scores(scores, keys), keep, kv_starts=keys.kv_starts, kv_lens=keys.kv_lens)
+    positions = call.positions
+    lengths = call.lengths
     call.protect_first = check.integer("protect_first", protect_first, minimum=0)
     call.protect_last = check.integer("protect_last", protect_last, minimum=0)
     if call.protect_first + call.protect_last > keep:
@@ -66,37 +68,43 @@ def compress_kv(
         call.protected = check.unit_stride(_broadcast("protected", protected, call.scores.shape, "[B, Hkv, S]"))
     if counts is not None:
         check.tensor("counts", counts, check.INDICES, k.device, (1, 2))
-        call.counts = _broadcast("counts", counts if counts.dim() == 2 else counts[:, None], (batch, heads), "[B, Hkv]")
+        if counts.dim() == 1:
+            counts = counts[:, None]
+        call.counts = _broadcast("counts", counts, (batch, heads), "[B, Hkv]")
     if page_table is not None:
         check.writable("k", k)
         check.writable("v", v)
 
-    compression.select(call)
-    kept_k, kept_v = (_allocate(x, batch, keep) for x in (keys.k, values))
+    SELECT(call)
+    kept_k = _allocate(keys.k, batch, keep)
+    kept_v = _allocate(values, batch, keep)
     move = Compaction(kept_k, kept_v, keys.k, values, keys.page_table, positions)
-    compression.gather(move)
+    GATHER(move)
     if page_table is None:
         refuse_gradients((kept_k, kept_v), (k, v))
         return Compressed(kept_k, kept_v, positions, lengths, None)
     # Through a copy, since one program's target is another's source.
-    compression.scatter(dataclasses.replace(move, back=True))
+    SCATTER(dataclasses.replace(move, back=True))
     assert keys.kv_lens is not None
     first_key = torch.arange(page_table.shape[1], device=k.device) * keys.k.shape[1]
     is_freed = (first_key >= lengths.amax(1, keepdim=True)) & (first_key < keys.kv_lens[:, None])
     return Compressed(k, v, positions, lengths, torch.where(is_freed, page_table, -1))
 
 
-def _check_scores(scores: Tensor, keys: compression.Keys) -> Tensor:
+def _check_scores(scores: Tensor, keys: Keys) -> Tensor:
     check.tensor("scores", scores, check.FLOATS, keys.k.device, (3,))
-    width = keys.capacity if keys.page_table is None else min(scores.shape[2], keys.capacity)
-    shape = keys.batch, keys.k.shape[2], width
-    if scores.shape[1] != 1 or scores.shape[::2] != shape[::2]:
+    width = keys.capacity
+    if keys.page_table is not None:
+        width = min(scores.shape[2], width)
+    shape = (keys.batch, keys.k.shape[2], width)
+    if scores.shape != (keys.batch, 1, width):
         check.shape("scores", scores, shape, "[B, Hkv, S], for k as [B, S, Hkv, D]")
     return check.unit_stride(scores.detach()).expand(shape)
 
 
 def _broadcast(name: str, value: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor:
-    if value.dim() > len(shape) or any(x not in (1, y) for x, y in zip(value.shape[::-1], shape[::-1], strict=False)):
+    sizes_from_last = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.dim() > len(shape) or any(size not in (1, needed) for size, needed in sizes_from_last):
         raise ValueError(f"{name} must broadcast to {list(shape)} ({meaning}), got {list(value.shape)}")
     return value.expand(shape)
 

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from . import _attention
 from ._runtime import checks as check
+from ._runtime import replay
 
 
+@replay.entry
 def extend_attention_fwd(
     q_extend: Tensor,
     k_extend: Tensor,
@@ -57,13 +59,15 @@ def extend_attention_fwd(
     `max_len_extend`, `config` and `force_v2_prefill` tune the original's kernels. Here they change nothing.
     """
     check.tensor("kv_indices", kv_indices, check.INDICES)
-    is_causal, scale = check.flag("is_causal", is_causal), check.number_unless_off("sm_scale", sm_scale)
-    problem = _attention.extend(
+    is_causal = check.flag("is_causal", is_causal)
+    scale = check.number_unless_off("sm_scale", sm_scale)
+    call = _attention.extend(
         q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices, scale
     )
-    window = _attention.set_extend_options(problem, logit_cap, sliding_window_size, sinks, xai_temperature_len)
-    _attention.set_kv_scales(problem, k_scale, v_scale)
-    _attention.set_reach(problem, window, 0 if is_causal and custom_mask is None else None)
-    _attention.set_flat_mask(problem, custom_mask, mask_indptr, window_kv_offsets if window else None)
-    problem.mask_cached = not check.flag("skip_prefix_custom_mask", skip_prefix_custom_mask)
-    _attention.attend(problem)
+    window = _attention.set_extend_options(call, logit_cap, sliding_window_size, sinks, xai_temperature_len)
+    _attention.set_kv_scales(call, k_scale, v_scale)
+    is_causal = is_causal and custom_mask is None
+    _attention.set_reach(call, window, 0 if is_causal else None)
+    mask_offsets = window_kv_offsets if window else None
+    _attention.set_flat_mask(call, custom_mask, mask_indptr, mask_offsets, skip_prefix_custom_mask)
+    _attention.attend(call)

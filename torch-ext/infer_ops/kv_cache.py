@@ -1,13 +1,11 @@
 """Writes new keys and values into a paged cache."""
 
-import torch
 from torch import Tensor
 
-from ._kv import eager
-from ._kv import launch as kernels
-from ._ops import add_op_namespace_prefix
+from ._kv.call import WriteCall
+from ._kv.op import WRITE_KV
 from ._runtime import checks as check
-from ._runtime import debug, dispatch, replay
+from ._runtime import replay
 
 
 @replay.entry
@@ -47,9 +45,7 @@ def write_kv(
         check.tensor("v_cache", v_cache, (k_cache.dtype,))
         check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "k's tokens and heads")
         check.shape("v_cache", v_cache, (*k_cache.shape[:-1], v.shape[-1]), "k_cache's pages and heads")
-    run = _write_op if dispatch.is_traced(k) else _write
-    with torch.no_grad():
-        run(k, v, k_cache, v_cache, slots, k_factor, v_factor, k_scale, v_scale)
+    WRITE_KV(WriteCall(k, v, k_cache, v_cache, slots, k_factor, v_factor, k_scale, v_scale))
 
 
 def _check_pair(name: str, new: Tensor, cache: Tensor) -> None:
@@ -57,30 +53,3 @@ def _check_pair(name: str, new: Tensor, cache: Tensor) -> None:
     check.tensor(f"{name}_cache", cache, (new.dtype, *check.FP8), new.device, (3, 4))
     check.shape(f"{name}_cache", cache, (*cache.shape[:-2], *new.shape[-2:]), f"{name}'s heads and head dim")
     check.writable(f"{name}_cache", cache)
-
-
-def _write(
-    k: Tensor,
-    v: Tensor | None,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
-    slots: Tensor,
-    k_factor: float,
-    v_factor: float,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-) -> None:
-    if dispatch.is_debugging(k):
-        debug.check_range("slots", slots, -1, k_cache.shape[:-2].numel() - 1)
-    if k.numel() == 0 or k_cache.numel() == 0:
-        return
-    parts = [
-        (check.unit_stride(new.flatten(0, -3)), cache if cache.dim() == 4 else cache[:, None], factor, scale)
-        for new, cache, factor, scale in ((k, k_cache, k_factor, k_scale), (v, v_cache, v_factor, v_scale))
-        if new is not None and cache is not None
-    ]
-    (kernels if dispatch.uses_triton(k) else eager).write(parts, slots)
-
-
-_write_op = torch.library.custom_op(add_op_namespace_prefix("write_kv"), _write, mutates_args=("k_cache", "v_cache"))
-_write_op.register_fake(lambda *arguments: None)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._attention.merge import call as states
+from ._attention.merge.call import check_state
+from ._attention.merge.op import merge_pair, merge_stack
 from ._runtime import checks as check
 
 
@@ -24,11 +25,11 @@ def merge_attention(
     """
     check.output_dtype(out_dtype)
     if isinstance(outs, Tensor):
-        states.check_state("outs", outs, "lses", lses)
+        check_state("outs", outs, "lses", lses)
         if outs.dim() < 3:
             raise ValueError(f"stacked outs must be [states, ..., heads, dim], got {list(outs.shape)}")
         assert isinstance(lses, Tensor)
-        return states.merge_stack(outs, lses, out_dtype or outs.dtype)
+        return merge_stack(outs, lses, out_dtype or outs.dtype)
     if not isinstance(outs, (list, tuple)) or not isinstance(lses, (list, tuple)):
         raise TypeError(
             f"outs and lses must be two lists or two tensors, got {type(outs).__name__} and {type(lses).__name__}"
@@ -36,7 +37,7 @@ def merge_attention(
     if len(outs) != len(lses) or not outs:
         raise ValueError(f"outs and lses must be equally long and not empty, got {len(outs)} and {len(lses)}")
     for index in range(len(outs)):
-        states.check_state(f"outs[{index}]", outs[index], f"lses[{index}]", lses[index], like=outs[0])
+        check_state(f"outs[{index}]", outs[index], f"lses[{index}]", lses[index], like=outs[0])
     if len(outs) != 2:
-        return states.merge_stack(torch.stack(list(outs)), torch.stack(list(lses)), out_dtype or outs[0].dtype)
-    return states.merge_pair(outs[0], lses[0], outs[1], lses[1], out_dtype or outs[0].dtype)
+        return merge_stack(torch.stack(list(outs)), torch.stack(list(lses)), out_dtype or outs[0].dtype)
+    return merge_pair(outs[0], lses[0], outs[1], lses[1], out_dtype or outs[0].dtype)

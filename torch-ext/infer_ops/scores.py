@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from . import _attention
-from ._compress import arguments as compression
-from ._compress.call import DIFFERENCE, MASS, NORM, Scoring
+from ._attention.call import Reach
+from ._compress.call import DIFFERENCE, MASS, NORM, KeyScoring, check_keys
+from ._compress.op import SCORE
 from ._runtime import checks as check
 
 __all__ = ["attention_mass", "key_difference", "key_norm"]
@@ -57,21 +58,27 @@ def attention_mass(
     if q.shape[3] > _MAX_MASS_DIM:
         raise ValueError(f"attention_mass takes a head dim of at most {_MAX_MASS_DIM}, got {q.shape[3]}")
     check.shape("lse", check.tensor("lse", lse, (torch.float32,), k.device), q.shape[:3], "that of q without its dim")
-    no_rows = call.k.new_empty(0, 0, *call.k.shape[2:])
-    problem = _attention.dense(q[:0], no_rows, no_rows, scale=scale)
-    _attention.set_window(problem, check.flag("causal", causal), window)
-    _attention.set_biases(problem, softcap)
-    call.q, call.lse = check.unit_stride(q.detach()), lse.detach().contiguous()
-    call.scale, call.softcap, call.left, call.right = problem.scale, problem.softcap, problem.left, problem.right
+
+    # An attention call on no sequences checks the heads and the options.
+    no_rows = k.new_empty(0, 0, *k.shape[-2:])
+    attention = _attention.dense(q[:0], no_rows, no_rows, scale=scale)
+    _attention.set_window(attention, check.flag("causal", causal), window)
+    _attention.set_biases(attention, softcap)
+
+    call.q = check.unit_stride(q.detach())
+    call.lse = lse.detach().contiguous()
+    call.reach = Reach(attention.visibility.left, attention.visibility.right)
+    call.scale = attention.scoring.scale
+    call.softcap = attention.scoring.softcap
     return _run(call)
 
 
-def _start(kind: int, k: Tensor, table: Tensor | None, kv_starts: Tensor | None, kv_lens: Tensor | None) -> Scoring:
-    keys = compression.keys(k, table, kv_starts, kv_lens)
+def _start(kind: str, k: Tensor, table: Tensor | None, kv_starts: Tensor | None, kv_lens: Tensor | None) -> KeyScoring:
+    keys = check_keys(k, table, kv_starts, kv_lens)
     out = k.new_empty(keys.batch, k.shape[-2], keys.capacity, dtype=torch.float32)
-    return Scoring(out, keys.k, keys.page_table, keys.kv_starts, keys.kv_lens, kind)
+    return KeyScoring(out, keys, kind, Reach())
 
 
-def _run(call: Scoring) -> Tensor:
-    compression.score(call)
+def _run(call: KeyScoring) -> Tensor:
+    SCORE(call)
     return call.out

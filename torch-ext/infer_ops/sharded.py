@@ -1,17 +1,77 @@
 """Exact attention over keys and values that are spread over the ranks of a process group."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _attention
-from ._attention import parts
-from ._attention.call import Problem
+from ._attention import AttentionCall
 from ._runtime import checks as check
 from ._runtime.gradients import refuse_gradients
+
+_FACTS = 8  # that the ranks exchange: a key count, five sizes, and the two sides of the reach
+
+
+@overload
+def sharded_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    group: Any = ...,
+    shard_lens: Sequence[int] | None = ...,
+    kv_starts: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def sharded_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    group: Any = ...,
+    shard_lens: Sequence[int] | None = ...,
+    kv_starts: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def sharded_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    group: Any = ...,
+    shard_lens: Sequence[int] | None = ...,
+    kv_starts: Tensor | None = ...,
+    scale: float | None = ...,
+    window: int | None = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    return_lse: bool = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 def sharded_attention(
@@ -47,42 +107,74 @@ def sharded_attention(
     """
     if not dist.is_available() or not dist.is_initialized():
         raise RuntimeError("sharded_attention needs a process group: call torch.distributed.init_process_group first")
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    is_outsider = isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER
+    if not (group is None or is_outsider or isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"group must be a torch.distributed process group or None, got {type(group).__name__}")
+    rank = dist.get_rank(group)
+    ranks = dist.get_world_size(group)
     if rank < 0:
         raise ValueError("group must include the calling process")
     try:
         check.tensor("q", q, check.FLOATS)
         check.output_dtype(out_dtype)
-        whole = _attention.detached(q, k, v, q.device, scale=scale, kv_starts=kv_starts, out_dtype=torch.float32)
+        call = _attention.detached(q, k, v, q.device, scale=scale, kv_starts=kv_starts, out_dtype=torch.float32)
         return_lse = check.flag("return_lse", return_lse)
-        _attention.set_window(whole, check.flag("causal", causal), window)
-        _attention.set_biases(whole, softcap, sinks)
-        _attention.set_kv_scales(whole, k_scale, v_scale)
+        _attention.set_window(call, check.flag("causal", causal), window)
+        _attention.set_biases(call, softcap, sinks)
+        _attention.set_kv_scales(call, k_scale, v_scale)
     except (TypeError, ValueError):
         if shard_lens is None:
-            fallback = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-            _exchange(torch.full((8,), -1, device=q.device if isinstance(q, Tensor) else fallback), ranks, group)
+            _tell_of_refusal(q, ranks, group)
         raise
-    own = k.shape[-3]
-    lengths = _agree(whole, own, ranks, group) if shard_lens is None else _check_lengths(shard_lens, own, rank, ranks)
-    _attention.check_length(whole, sum(lengths))
+    own_keys = k.shape[-3]
+    if shard_lens is None:
+        lengths = _agree(call, own_keys, ranks, group)
+    else:
+        lengths = _check_lengths(shard_lens, own_keys, rank, ranks)
+    _attention.check_length(call, sum(lengths))
 
+    outputs = call.outputs
     with torch.no_grad():
-        k_rows, v_rows = (check.unit_stride(x if x.dim() == 4 else x[None]) for x in (k, v))
-        everything = slice(0, whole.batch), slice(0, whole.q.shape[1])
-        part = parts.part(whole, sum(lengths), *everything, k_rows, v_rows, sum(lengths[:rank]))
-        part.sinks = whole.sinks if rank == 0 else None
-        _attention.attend(part, return_lse=True)
-        assert part.lse is not None
-        # Each rank weighs its own result by its share of the softmax, so that what is left is a sum.
-        lse = _exchange(part.lse, ranks, group).logsumexp(0)
-        share = (part.lse - lse.clamp_min(torch.finfo(torch.float32).min)).exp()
-        merged = part.out.mul_(share[..., None])
-        if merged.numel():
-            dist.all_reduce(merged, group=group)
-    whole.out, whole.lse = merged.to(out_dtype or q.dtype), lse if return_lse else None
-    refuse_gradients((whole.out, whole.lse), (q, k, v, sinks, whole.k_scale, whole.v_scale))
-    return _attention.result(whole, q, None)
+        lse = _attend_and_merge(call, k, v, lengths, rank, group)
+    # `outputs.out` was made outside `no_grad`. A view that was made inside could not be tied to the inputs.
+    outputs.out = outputs.out.to(out_dtype or q.dtype)
+    if return_lse:
+        outputs.lse = lse
+    refuse_gradients((outputs.out, outputs.lse), (q, k, v, sinks, call.kv.k_scale, call.kv.v_scale))
+    return _attention.result(call, q, None)
+
+
+def _attend_and_merge(call: AttentionCall, k: Tensor, v: Tensor, lengths: list[int], rank: int, group: Any) -> Tensor:
+    """Fills the call's fp32 output, and returns the LSE."""
+    if k.dim() == 3:
+        k = k[None]
+        v = v[None]
+    rows = slice(0, call.queries.batch)
+    tokens = slice(0, call.queries.tokens)
+    first_key = sum(lengths[:rank])
+    part = call.part(sum(lengths), rows, tokens, check.unit_stride(k), check.unit_stride(v), first_key)
+    if rank == 0:
+        part.scoring.sinks = call.scoring.sinks
+    _attention.attend(part, return_lse=True)
+    own_lse = part.outputs.lse
+    assert own_lse is not None
+
+    # Each rank weighs its own result by its share of the softmax, so that what is left is a sum.
+    lse = _exchange(own_lse, len(lengths), group).logsumexp(0)
+    share = (own_lse - lse.clamp_min(torch.finfo(torch.float32).min)).exp()
+    out = part.outputs.out.mul_(share[..., None])
+    if out.numel():
+        dist.all_reduce(out, group=group)
+    return lse
+
+
+def _tell_of_refusal(q: Any, ranks: int, group: Any) -> None:
+    """Takes this rank's turn in `_agree`, so that the others raise too and do not wait for it."""
+    if isinstance(q, Tensor):
+        device = q.device
+    else:
+        device = torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    _exchange(torch.full((_FACTS,), -1, device=device), ranks, group)
 
 
 def _exchange(own: Tensor, ranks: int, group: Any) -> Tensor:
@@ -99,18 +191,21 @@ def _exchange(own: Tensor, ranks: int, group: Any) -> Tensor:
     return everyone.view(ranks, *own.shape)
 
 
-def _agree(whole: Problem, keys: int, ranks: int, group: Any) -> list[int]:
+def _agree(call: AttentionCall, keys: int, ranks: int, group: Any) -> list[int]:
     """Each rank's key count, once all ranks are known to make the same call."""
-    facts = [keys, *whole.q.shape, whole.out.shape[3], whole.left, whole.right]
-    table = _exchange(torch.tensor(facts, dtype=torch.int64, device=whole.q.device), ranks, group).tolist()
-    if bad := [rank for rank, row in enumerate(table) if row[0] < 0]:
-        raise ValueError(f"rank {bad[0]} refused its arguments to sharded_attention")
+    facts = [keys, *call.queries.q.shape, call.outputs.out.shape[3], call.visibility.left, call.visibility.right]
+    table = _exchange(torch.tensor(facts, dtype=torch.int64, device=call.queries.q.device), ranks, group).tolist()
     for rank, row in enumerate(table):
-        if row[1:6] != table[0][1:6]:
+        if row[0] < 0:
+            raise ValueError(f"rank {rank} refused its arguments to sharded_attention")
+    sizes = [row[1:6] for row in table]
+    reaches = [row[6:] for row in table]
+    for rank in range(1, ranks):
+        if sizes[rank] != sizes[0]:
             raise ValueError(
-                f"every rank needs the same [B, T, H, D, Dv], but rank 0 has {table[0][1:6]} and rank {rank} {row[1:6]}"
+                f"every rank needs the same [B, T, H, D, Dv], but rank 0 has {sizes[0]} and rank {rank} {sizes[rank]}"
             )
-        if row[6:] != table[0][6:]:
+        if reaches[rank] != reaches[0]:
             raise ValueError(f"every rank needs the same causal and window, but ranks 0 and {rank} differ")
     return [row[0] for row in table]
 

@@ -1,5 +1,6 @@
-"""The attention core as the public functions see it: build a `Problem` from a layout, set its options, `attend`."""
+"""Attention as the public functions see it: build an `AttentionCall` from a layout, set its options, and `attend`."""
 
+from .call import AttentionCall
 from .layouts import check_length, dense, detached, extend, paged, result
 from .op import attend, shares_memory
 from .options import (
@@ -14,6 +15,7 @@ from .options import (
 )
 
 __all__ = [
+    "AttentionCall",
     "attend",
     "check_length",
     "dense",

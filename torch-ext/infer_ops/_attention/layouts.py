@@ -1,4 +1,4 @@
-"""Checks where a call keeps its queries, keys and values, and turns each layout into a `Problem`."""
+"""Checks where a call keeps its queries, keys and values, and turns each layout into an `AttentionCall`."""
 
 import math
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._runtime import checks as check
-from .call import UNBOUNDED, Problem
+from .call import KV, UNBOUNDED, AttentionCall, Outputs, Queries, Scoring, Tuning, Visibility
 
 MAX_HEAD_DIM = 576
 MAX_SCALE = 2e38
 
-Names = tuple[str, str, str, str]
+Names = tuple[str, str, str, str]  # what the public function calls q, k, v and out
 
 
 def dense(
@@ -28,23 +28,25 @@ def dense(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     names: Names = ("q", "k", "v", "out"),
-) -> Problem:
+) -> AttentionCall:
     """Each of the queries and the keys is batched `[B, T, H, D]`, packed `[T, H, D]`, or one sequence `[T, H, D]`."""
-    problem = _start(q, k, v, cu_seqlens_q, scale, out, out_dtype, names)
+    call = _start(q, k, v, cu_seqlens_q, scale, out, out_dtype, names)
+    batch = call.queries.batch
     if cu_seqlens_k is not None:
         if k.dim() != 3:
             raise ValueError(f"with cu_seqlens_k, {names[1]} must be [tokens, heads, dim], got {list(k.shape)}")
-        problem.cu_seqlens_k = check.running_sum("cu_seqlens_k", cu_seqlens_k, q.device, problem.batch)
-    elif problem.k.shape[0] != problem.batch:
+        call.kv.cu_seqlens = check.running_sum("cu_seqlens_k", cu_seqlens_k, q.device, batch)
+    elif call.kv.k.shape[0] != batch:
         raise ValueError(
-            f"{names[0]} holds {problem.batch} sequences, so {names[1]} must be [{problem.batch}, tokens, heads, dim], "
+            f"{names[0]} holds {batch} sequences, so {names[1]} must be [{batch}, tokens, heads, dim], "
             f"or packed with cu_seqlens_k; got {list(k.shape)}"
         )
     if kv_starts is not None:
-        problem.kv_starts = check.vector("kv_starts", kv_starts, q.device, problem.batch)
+        call.kv.starts = check.vector("kv_starts", kv_starts, q.device, batch)
     if kv_lens is not None:
-        problem.kv_lens = check.vector("kv_lens", kv_lens, q.device, problem.batch)
-    return _within_limits(problem)
+        call.kv.lengths = check.vector("kv_lens", kv_lens, q.device, batch)
+    check_length(call, call.kv.capacity)
+    return call
 
 
 def paged(
@@ -59,22 +61,25 @@ def paged(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     names: Names = ("q", "k_cache", "v_cache", "out"),
-) -> Problem:
+) -> AttentionCall:
     """The caches are `[pages, page size, H, D]`, or `[slots, H, D]`. `[B, H, D]` queries alone are one a sequence."""
-    problem = _start(q, k_cache, v_cache, cu_seqlens_q, scale, out, out_dtype, names)
+    call = _start(q, k_cache, v_cache, cu_seqlens_q, scale, out, out_dtype, names)
     if q.dim() == 3 and cu_seqlens_q is None:
-        problem.q, problem.out, problem.batch = problem.q.transpose(0, 1), problem.out.transpose(0, 1), q.shape[0]
+        call.queries.q = call.queries.q.transpose(0, 1)
+        call.outputs.out = call.outputs.out.transpose(0, 1)
+        call.queries.batch = q.shape[0]
     if k_cache.dim() == 3:
-        problem.k, problem.v = problem.k.transpose(0, 1), problem.v.transpose(0, 1)
+        _use_slots_as_pages(call.kv)
     check.tensor("page_table", page_table, check.INDICES, q.device, (2,))
-    if page_table.shape[0] != problem.batch:
+    if page_table.shape[0] != call.queries.batch:
         raise ValueError(
-            f"page_table must have {problem.batch} rows (one for each sequence of {names[0]}), "
+            f"page_table must have {call.queries.batch} rows (one for each sequence of {names[0]}), "
             f"got shape {list(page_table.shape)}"
         )
-    problem.page_table = check.unit_stride(page_table)
-    problem.kv_lens = check.vector("kv_lens", kv_lens, q.device, problem.batch)
-    return _within_limits(problem)
+    call.kv.page_table = check.unit_stride(page_table)
+    call.kv.lengths = check.vector("kv_lens", kv_lens, q.device, call.queries.batch)
+    check_length(call, call.kv.capacity)
+    return call
 
 
 def extend(
@@ -88,26 +93,28 @@ def extend(
     kv_indptr: Tensor,
     kv_indices: Tensor | None,
     scale: float | None,
-) -> Problem:
+) -> AttentionCall:
     """Packed queries on a cached prefix, then on their own keys. Without `kv_indices` the buffers are packed."""
     check.tensor("q_extend", q, check.FLOATS, dims=(3,))
     check.tensor("k_buffer", k_buffer, check.STORED, dims=(3,))
     check.tensor("o_extend", out, check.FLOATS)
     qo_indptr = check.running_sum("qo_indptr", qo_indptr, q.device)
-    scale = None if scale is None else check.number("sm_scale", scale)
-    problem = _start(
-        q, k_buffer, v_buffer, qo_indptr, scale, out, None, ("q_extend", "k_buffer", "v_buffer", "o_extend")
-    )
+    if scale is not None:
+        scale = check.number("sm_scale", scale)
+    names = ("q_extend", "k_buffer", "v_buffer", "o_extend")
+    call = _start(q, k_buffer, v_buffer, qo_indptr, scale, out, None, names)
     for name, fresh, cached in ("k_extend", k, k_buffer), ("v_extend", v, v_buffer):
         check.tensor(name, fresh, (q.dtype,), q.device)
         check.shape(name, fresh, (q.shape[0], *cached.shape[1:]), "q_extend's tokens, the buffer's heads and dim")
-    problem.fresh_k, problem.fresh_v = _rows(k), _rows(v)
-    problem.cu_seqlens_k = check.running_sum("kv_indptr", kv_indptr, q.device, problem.batch)
-    problem.clear_padding = False
+    call.kv.fresh_k = _rows(k)
+    call.kv.fresh_v = _rows(v)
+    call.kv.cu_seqlens = check.running_sum("kv_indptr", kv_indptr, q.device, call.queries.batch)
+    call.outputs.clear_padding = False
     if kv_indices is not None:
-        problem.k, problem.v = problem.k.transpose(0, 1), problem.v.transpose(0, 1)
-        problem.page_table = check.vector("kv_indices", kv_indices, q.device)[None]
-    return _within_limits(problem)
+        _use_slots_as_pages(call.kv)
+        call.kv.page_table = check.vector("kv_indices", kv_indices, q.device)[None]
+    check_length(call, call.kv.capacity)
+    return call
 
 
 def detached(
@@ -120,8 +127,8 @@ def detached(
     kv_starts: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Problem:
-    """A batched call whose keys come later, in `parts`. Its own `k` and `v` have their shapes, but no tokens."""
+) -> AttentionCall:
+    """A batched call whose keys come later, in parts. Its own `k` and `v` have their shapes, but no tokens."""
     check.tensor("q", q, check.FLOATS, dims=(3, 4))
     for name, tensor in ("k", k), ("v", v):
         check.tensor(name, tensor, check.STORED, dims=(q.dim(),))
@@ -129,20 +136,25 @@ def detached(
             raise ValueError(f"{name} must be on {kv_device}, got {tensor.device}")
     _check_heads(q, k, v, ("q", "k", "v", "out"), kv_device)
     check.shape("k", k, (*q.shape[:-3], *k.shape[-3:]), "one row for each of q's sequences")
-    k, v = (q.new_empty((*x.shape[:-3], 0, *x.shape[-2:]), dtype=x.dtype) for x in (k, v))
-    return dense(q, k, v, scale=scale, kv_starts=kv_starts, out=out, out_dtype=out_dtype)
+    no_k = q.new_empty((*k.shape[:-3], 0, *k.shape[-2:]), dtype=k.dtype)
+    no_v = q.new_empty((*v.shape[:-3], 0, *v.shape[-2:]), dtype=v.dtype)
+    return dense(q, no_k, no_v, scale=scale, kv_starts=kv_starts, out=out, out_dtype=out_dtype)
 
 
-def check_length(problem: Problem, keys: int) -> None:
-    if keys + problem.q.shape[1] >= UNBOUNDED:
-        raise ValueError(f"a sequence can address fewer than {UNBOUNDED} tokens, got {keys + problem.q.shape[1]}")
+def check_length(call: AttentionCall, keys: int) -> None:
+    tokens = keys + call.queries.q.shape[1]
+    if tokens >= UNBOUNDED:
+        raise ValueError(f"a sequence can address fewer than {UNBOUNDED} tokens, got {tokens}")
 
 
-def result(problem: Problem, q: Tensor, out: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+def result(call: AttentionCall, q: Tensor, out: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
     """What a public function returns, in the layout of its `q`."""
+    outputs = call.outputs
     if out is None:
-        out = problem.out if q.dim() == 4 else problem.out.flatten(0, 1)
-    return out if problem.lse is None else (out, problem.lse.view(q.shape[:-1]))
+        out = outputs.out if q.dim() == 4 else outputs.out.flatten(0, 1)
+    if outputs.lse is None:
+        return out
+    return out, outputs.lse.view(q.shape[:-1])
 
 
 def _start(
@@ -154,11 +166,13 @@ def _start(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     names: Names,
-) -> Problem:
+) -> AttentionCall:
     _check_heads(q, k, v, names)
-    if (rows := math.prod(q.shape[:-1])) >= UNBOUNDED:
+    rows = math.prod(q.shape[:-1])
+    if rows >= UNBOUNDED:
         raise ValueError(f"a call takes fewer than {UNBOUNDED} queries times heads, got {rows}")
-    own_out, out = out is None, _output(q, v, out, out_dtype, names[3])
+    own_out = out is None
+    out = _output(q, v, out, out_dtype, names[3])
     batch = q.shape[0] if q.dim() == 4 else 1
     if cu_seqlens_q is not None:
         if q.dim() != 3:
@@ -168,8 +182,11 @@ def _start(
     scale = q.shape[-1] ** -0.5 if scale is None else check.number("scale", scale)
     if abs(scale) > MAX_SCALE:
         raise ValueError(f"the scale must lie between -{MAX_SCALE} and {MAX_SCALE}, since logits are fp32; got {scale}")
-    out = out if out.dim() == 4 else out[None]
-    return Problem(_rows(q), out, _rows(k), _rows(v), batch, scale, own_out, cu_seqlens_q=cu_seqlens_q)
+    if out.dim() == 3:
+        out = out[None]
+    queries = Queries(_rows(q), batch, cu_seqlens_q)
+    kv = KV(_rows(k), _rows(v))
+    return AttentionCall(queries, kv, Visibility(), Scoring(scale), Outputs(out, own_out), Tuning())
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor, names: Names, kv_device: torch.device | None = None) -> None:
@@ -177,7 +194,8 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor, names: Names, kv_device: torch
     check.tensor(q_name, q, check.FLOATS, dims=(3, 4))
     check.tensor(k_name, k, (q.dtype, *check.FP8), kv_device or q.device, (3, 4))
     check.tensor(v_name, v, (k.dtype,), k.device, (k.dim(),))
-    (heads, dim), (kv_heads, k_dim) = q.shape[-2:], k.shape[-2:]
+    heads, dim = q.shape[-2:]
+    kv_heads, k_dim = k.shape[-2:]
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"{k_name} and {v_name} may differ only in head dim, got {list(k.shape)} and {list(v.shape)}")
     if k_dim != dim:
@@ -204,10 +222,12 @@ def _output(q: Tensor, v: Tensor, out: Tensor | None, dtype: torch.dtype | None,
 
 
 def _rows(tensor: Tensor) -> Tensor:
+    """With four dimensions, of which the last is dense."""
     tensor = check.unit_stride(tensor)
     return tensor if tensor.dim() == 4 else tensor[None]
 
 
-def _within_limits(problem: Problem) -> Problem:
-    check_length(problem, problem.capacity)
-    return problem
+def _use_slots_as_pages(kv: KV) -> None:
+    """Turns `[1, slots, H, D]` into pages of one token."""
+    kv.k = kv.k.transpose(0, 1)
+    kv.v = kv.v.transpose(0, 1)

@@ -12,7 +12,8 @@ class Link:
     """A device's buffers are made when it first needs them."""
 
     def __init__(self, workspace: int) -> None:
-        self.workspace, self.is_decoding = workspace, False
+        self.workspace = workspace
+        self.is_decoding = False
         self.stagers: dict[torch.device, Stager] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -24,12 +25,14 @@ class Link:
         """Decoding has longer chunks, whose buffers take the room of a prompt's partial results."""
         if is_decoding != self.is_decoding:
             self.settle()
-            self.stagers, self.is_decoding = {}, is_decoding
+            self.stagers = {}
+            self.is_decoding = is_decoding
 
     def stager(self, device: torch.device, chunk_bytes: int) -> Stager:
         if device not in self.stagers or self.stagers[device].chunk_bytes < chunk_bytes:
-            self.stagers.pop(device, None)
-            self.stagers[device] = stager = Stager(device, chunk_bytes)
+            self.stagers.pop(device, None)  # frees the smaller buffers first
+            stager = Stager(device, chunk_bytes)
+            self.stagers[device] = stager
             if stager.stream is not None:
                 # A prefetch may outlive the cache, and must end before the buffers' memory is reused.
                 weakref.finalize(stager, stager.stream.synchronize).atexit = False

@@ -20,8 +20,9 @@ class HostPages:
 
     def __init__(self, k: Tensor, v: Tensor) -> None:
         """For tokens shaped like `k` and `v`, which are `[B, tokens, H, D]`."""
-        self.device, self.dtype = k.device, k.dtype
-        self.shapes = [(x.shape[0], *x.shape[2:]) for x in (k, v)]
+        self.device = k.device
+        self.dtype = k.dtype
+        self.shapes = [(tensor.shape[0], *tensor.shape[2:]) for tensor in (k, v)]
         self.token_bytes = [rows * heads * dim * k.element_size() for rows, heads, dim in self.shapes]
         # A power of two, since torch's pinned allocator would round anything else up to one.
         self.page_bytes = max(PAGE_BYTES, power_of_two(MIN_PAGE_TOKENS * sum(self.token_bytes)))
@@ -42,7 +43,7 @@ class HostPages:
         """On the copy stream, so that it comes before every later read and holds up no other work."""
         while len(self.pages) * self.page_tokens < self.tokens + k.shape[1]:
             self.pages.append(self._new_page())
-        sources = [x.transpose(0, 1).contiguous() for x in (k, v)]
+        sources = [k.transpose(0, 1).contiguous(), v.transpose(0, 1).contiguous()]
         with self._after_compute(sources):
             done = 0
             while done < k.shape[1]:
@@ -56,14 +57,20 @@ class HostPages:
 
     def segment(self) -> Segment:
         whole, rest = divmod(self.tokens, self.page_tokens)
-        last = [(self.pages[whole][0][:, :rest], self.pages[whole][1][:, :rest])] if rest else []
-        return Segment(self.pages[:whole] + last, on_host=True)
+        pages = self.pages[:whole]
+        if rest:
+            k, v = self.pages[whole]
+            pages.append((k[:, :rest], v[:, :rest]))
+        return Segment(pages, on_host=True)
 
     def _new_page(self) -> Pair:
         memory = torch.empty(self.page_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
-        k_bytes, v_bytes = (self.page_tokens * size for size in self.token_bytes)
-        k, v = memory[:k_bytes], memory[ceil_div(k_bytes, ALIGNMENT) * ALIGNMENT :][:v_bytes]
-        k, v = (x.view(self.dtype).view(self.page_tokens, *shape) for x, shape in zip((k, v), self.shapes, strict=True))
+        k_shape, v_shape = self.shapes
+        k_bytes = self.page_tokens * self.token_bytes[0]
+        v_bytes = self.page_tokens * self.token_bytes[1]
+        v_start = ceil_div(k_bytes, ALIGNMENT) * ALIGNMENT
+        k = memory[:k_bytes].view(self.dtype).view(self.page_tokens, *k_shape)
+        v = memory[v_start : v_start + v_bytes].view(self.dtype).view(self.page_tokens, *v_shape)
         return k.transpose(0, 1), v.transpose(0, 1)
 
     def _after_compute(self, sources: list[Tensor]) -> contextlib.AbstractContextManager[None]:

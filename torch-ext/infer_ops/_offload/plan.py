@@ -13,7 +13,8 @@ LONG_BLOCK = 2**15  # queries, enough to hide the copies from slow, pageable mem
 LONG_CHUNK_BYTES = 2**27  # enough to hide Python
 FIRST_CHUNK_BYTES = 3 * 2**23  # nothing hides the first copy, so chunks start small and grow
 LINK_BOUND_QUERIES = 512  # with fewer, only the copies count, and small ones would leave the link waiting for Python
-DIRECT_FLOPS, BOUNCED_FLOPS = 2**14, 2**16  # that an H100 does while one byte arrives: at 40 GB/s, and at 10
+DIRECT_FLOPS = 2**14  # that an H100 does while one byte arrives at 40 GB/s
+BOUNCED_FLOPS = 2**16  # and at 10 GB/s
 SLACK_BYTES = 2**13  # alignment, and the allocator's rounding of small tensors
 
 
@@ -50,16 +51,21 @@ def choose(
 
     So a long block comes first, then chunks that are as long, which cover its diagonal in one launch, then more rows.
     """
-    group = rows if all_rows else 1
-    per_query, per_key, queries, keys = group * per_query, group * per_key, max(queries, 1), max(keys, 1)
+    group = rows if all_rows else 1  # the rows that must be attended to together
+    per_query = group * per_query
+    per_key = group * per_key
+    queries = max(queries, 1)
+    keys = max(keys, 1)
     few_keys = min(keys, TILE)
     least = min(queries, TILE) * per_query + BUFFERS * few_keys * per_key + SLACK_BYTES
     if budget < least:
         raise ValueError(f"{name} must be at least {least} bytes for these shapes, got {budget}")
+
     spare = budget - least
     scratch_bytes = min(spare // 32, 2**26)
     # Some stays free: the allocator hands out up to 1 MiB more than each large tensor needs.
     room = budget - SLACK_BYTES - scratch_bytes - min(spare // 8, 2**24)
+
     block = min(queries, ceil_div(LONG_BLOCK, wave) * wave)
     chunk_bytes = max(
         few_keys * per_key,
@@ -70,7 +76,8 @@ def choose(
     queries = _fit(queries, (room - BUFFERS * keys * per_key) // per_query, wave)
     groups = min(chunk_bytes // (keys * per_key), room // (queries * per_query + BUFFERS * keys * per_key))
     rows = group * max(min(groups, rows // group), 1)
-    return Plan(rows, queries, keys, TILE if queries % wave else wave, scratch_bytes)
+    unit = wave if queries % wave == 0 else TILE
+    return Plan(rows, queries, keys, unit, scratch_bytes)
 
 
 def growth(queries: int, flops_per_byte: int, is_direct: bool) -> int | None:
@@ -80,7 +87,8 @@ def growth(queries: int, flops_per_byte: int, is_direct: bool) -> int | None:
     """
     if queries < LINK_BOUND_QUERIES:
         return None
-    return max(queries * flops_per_byte // (DIRECT_FLOPS if is_direct else BOUNCED_FLOPS), 2)
+    flops_while_a_byte_arrives = DIRECT_FLOPS if is_direct else BOUNCED_FLOPS
+    return max(queries * flops_per_byte // flops_while_a_byte_arrives, 2)
 
 
 def blocks(queries: int, most: int, unit: int) -> list[slice]:
@@ -104,7 +112,8 @@ def growing_spans(first: int, end: int, most: int, start_with: int, factor: int)
     size = _fit(most, max(start_with, TILE))
     while size < most and end - first > 2 * size:
         yield slice(first, first + size)
-        first, size = first + size, factor * size
+        first = first + size
+        size = factor * size
     yield from spans(first, end, min(size, most))
 
 
@@ -112,4 +121,6 @@ def _fit(count: int, room: int, unit: int = TILE) -> int:
     """All of `count`, or else the room in whole units, or in whole tiles if that would waste over an eighth of it."""
     if count <= room:
         return count
-    return room - room % (unit if room % unit <= room // 8 else TILE)
+    if room % unit > room // 8:
+        unit = TILE
+    return room - room % unit

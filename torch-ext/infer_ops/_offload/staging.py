@@ -14,7 +14,9 @@ from .._runtime import private
 from .._runtime.sizes import ceil_div
 from .plan import BUFFERS
 
-BOUNCE_BYTES, BOUNCE_BUFFERS = 2**24, 2  # few enough to stay in the CPU's cache; torch pins memory in powers of two
+# Pageable or strided memory goes through pinned bounce buffers, which are small enough to stay in the CPU's cache.
+BOUNCE_BYTES = 2**24  # torch pins memory in powers of two
+BOUNCE_BUFFERS = 2
 ALIGNMENT = 256
 
 Pair = tuple[Tensor, Tensor]
@@ -41,14 +43,18 @@ class Stager:
     """
 
     def __init__(self, device: torch.device, chunk_bytes: int) -> None:
-        self.device, self.stream = device, copy_stream(device) if device.type == "cuda" else None
+        self.device = device
+        self.stream = copy_stream(device) if device.type == "cuda" else None
         size = ceil_div(chunk_bytes + ALIGNMENT, ALIGNMENT) * ALIGNMENT
         self.buffers = torch.empty(BUFFERS, size, dtype=torch.uint8, device=device)
-        self.chunk_bytes, self.uses, self.bounces = chunk_bytes, 0, 0
+        self.chunk_bytes = chunk_bytes
+        self.uses = 0
+        self.bounces = 0
         self.ahead: collections.deque[Staged] = collections.deque()
         self.bounce: list[tuple[Tensor, torch.cuda.Event]] = []
         if self.stream is not None:
-            self.filled, self.read = ([torch.cuda.Event() for _ in range(BUFFERS)] for _ in range(2))
+            self.filled = [torch.cuda.Event() for _ in range(BUFFERS)]
+            self.read = [torch.cuda.Event() for _ in range(BUFFERS)]
             # Earlier work may still use the buffers' memory, or be writing the KV to the host.
             self.stream.wait_stream(torch.cuda.current_stream(device))
             self.started = self.stream.record_event()
@@ -83,23 +89,33 @@ class Stager:
             self.stream.record_event().synchronize()
 
     def _fill(self, chunk: Chunk) -> Staged:
-        slot, self.uses = self.uses % BUFFERS, self.uses + 1
+        slot = self.uses % BUFFERS
+        self.uses = self.uses + 1
         tokens = sum(k.shape[1] for k, _ in chunk)
-        by_token = _is_token_major(chunk[0][0])
-        memory, start = self.buffers.view(chunk[0][0].dtype), slot * self.buffers.shape[1]
-        k = _carve(memory, start, chunk[0][0], tokens, by_token)
-        v = _carve(memory, start + ceil_div(k.nbytes, ALIGNMENT) * ALIGNMENT, chunk[0][1], tokens, by_token)
+        k_pieces, v_pieces = zip(*chunk, strict=True)
+        by_token = _is_token_major(k_pieces[0])
+        memory = self.buffers.view(k_pieces[0].dtype)
+        k_start = slot * self.buffers.shape[1]
+        k = _carve(memory, k_start, k_pieces[0], tokens, by_token)
+        v_start = k_start + ceil_div(k.nbytes, ALIGNMENT) * ALIGNMENT
+        v = _carve(memory, v_start, v_pieces[0], tokens, by_token)
         with self._filling(slot):
-            for target, sources in zip((k, v), zip(*chunk, strict=True), strict=True):
-                if by_token:
-                    target, sources = target.transpose(0, 1), tuple(x.transpose(0, 1) for x in sources)
-                places = target.split_with_sizes([x.shape[1 - by_token] for x in sources], 1 - by_token)
-                if self.stream is not None and places[0].is_contiguous() and is_direct(sources[0]):
-                    private.copy_each(places, sources, non_blocking=True)
-                else:
-                    for place, source in zip(places, sources, strict=True):
-                        self._copy(place, source)
+            self._copy_pieces(k, k_pieces, by_token)
+            self._copy_pieces(v, v_pieces, by_token)
         return Staged(_identify(chunk), slot, k, v)
+
+    def _copy_pieces(self, target: Tensor, pieces: Sequence[Tensor], by_token: bool) -> None:
+        token_axis = 1
+        if by_token:
+            token_axis = 0
+            target = target.transpose(0, 1)
+            pieces = [piece.transpose(0, 1) for piece in pieces]
+        places = target.split_with_sizes([piece.shape[token_axis] for piece in pieces], token_axis)
+        if self.stream is not None and places[0].is_contiguous() and is_direct(pieces[0]):
+            private.copy_each(places, pieces, non_blocking=True)
+        else:
+            for place, piece in zip(places, pieces, strict=True):
+                self._copy(place, piece)
 
     @contextlib.contextmanager
     def _filling(self, slot: int) -> Iterator[None]:
@@ -132,9 +148,12 @@ class Stager:
         if len(self.bounce) < BOUNCE_BUFFERS:
             memory = torch.empty(BOUNCE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
             self.bounce.append((memory, torch.cuda.Event()))
-        (memory, sent), self.bounces = self.bounce[self.bounces % BOUNCE_BUFFERS], self.bounces + 1
+        memory, sent = self.bounce[self.bounces % BOUNCE_BUFFERS]
+        self.bounces = self.bounces + 1
         sent.synchronize()
-        target.copy_(memory[: source.nbytes].view(source.dtype).view(source.shape).copy_(source), non_blocking=True)
+        pinned = memory[: source.nbytes].view(source.dtype).view(source.shape)
+        pinned.copy_(source)
+        target.copy_(pinned, non_blocking=True)
         sent.record(self.stream)
 
 
@@ -145,7 +164,7 @@ def key_bytes(k: Tensor, v: Tensor) -> int:
 
 def is_direct(*sources: Tensor) -> bool:
     """The link runs at full rate, and without holding up the host, only from pinned and dense memory."""
-    return all(x.is_contiguous() and x.is_pinned() for x in sources)
+    return all(source.is_contiguous() and source.is_pinned() for source in sources)
 
 
 def _identify(chunk: Chunk) -> list[tuple[int, Any]]:
@@ -162,6 +181,10 @@ def _has_long_rows(tensor: Tensor) -> bool:
 
 
 def _carve(memory: Tensor, first_byte: int, like: Tensor, tokens: int, by_token: bool) -> Tensor:
+    """A dense `[B, tokens, H, D]` in `memory`, with the tokens outermost if `by_token`."""
     rows, _, heads, dim = like.shape
-    outer = (heads * dim, rows * heads * dim) if by_token else (tokens * heads * dim, heads * dim)
-    return memory.as_strided((rows, tokens, heads, dim), (*outer, dim, 1), first_byte // like.element_size())
+    if by_token:
+        strides = (heads * dim, rows * heads * dim, dim, 1)
+    else:
+        strides = (tokens * heads * dim, heads * dim, dim, 1)
+    return memory.as_strided((rows, tokens, heads, dim), strides, first_byte // like.element_size())

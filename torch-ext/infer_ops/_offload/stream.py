@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._attention import op as run
-from .._attention import parts
-from .._attention.call import Problem
+from .._attention import AttentionCall
+from .._attention import op as attention
 from .plan import FIRST_CHUNK_BYTES, TILE, Plan, blocks, growing_spans, spans
 from .staging import Chunk, Pair, Stager, is_direct, key_bytes
 
@@ -24,19 +23,34 @@ class Segment(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return (len(self.pages) - 1) * self.pages[0][0].shape[1] + self.pages[-1][0].shape[1] if self.pages else 0
+        if not self.pages:
+            return 0
+        last_k, _ = self.pages[-1]
+        return (len(self.pages) - 1) * self.page_tokens + last_k.shape[1]
+
+    @property
+    def page_tokens(self) -> int:
+        first_k, _ = self.pages[0]
+        return first_k.shape[1]
 
     def cut(self, rows: slice, span: slice) -> Chunk:
-        size, batch = self.pages[0][0].shape[1], self.pages[0][0].shape[0]
+        size = self.page_tokens
         pieces = []
         for index in range(span.start // size, (span.stop - 1) // size + 1):
-            (k, v), first, end = self.pages[index], span.start - index * size, span.stop - index * size
-            is_whole = first <= 0 and end >= k.shape[1] and rows.stop - rows.start == batch
-            pieces.append((k, v) if is_whole else (k[rows, max(first, 0) : end], v[rows, max(first, 0) : end]))
+            k, v = self.pages[index]
+            first = max(span.start - index * size, 0)
+            end = span.stop - index * size
+            batch, tokens = k.shape[:2]
+            if first == 0 and end >= tokens and rows.stop - rows.start == batch:
+                pieces.append((k, v))  # slicing would cost host time
+            else:
+                pieces.append((k[rows, first:end], v[rows, first:end]))
         return pieces
 
 
 class Step(NamedTuple):
+    """A chunk, which holds the keys `first_key .. end_key - 1`."""
+
     chunk: Chunk
     on_host: bool
     first_key: int
@@ -44,99 +58,131 @@ class Step(NamedTuple):
 
 
 def attend(
-    whole: Problem, segments: Sequence[Segment], plan: Plan, stager: Stager | None, growth: int | None = None
+    whole: AttentionCall, segments: Sequence[Segment], plan: Plan, stager: Stager | None, growth: int | None = None
 ) -> None:
-    """Fills `whole.out` and `whole.lse`. Its own `k` and `v` have no tokens: the keys are those of `segments`.
+    """Fills `whole.outputs`. Its own `k` and `v` have no tokens: the keys are those of `segments`.
 
     `stager` may be None if none of them is on the host. With `growth`, the first block's chunks start small.
     """
-    batch, tokens = whole.q.shape[:2]
+    q = whole.queries.q
+    batch, tokens, heads, _ = q.shape
     keys = sum(segment.tokens for segment in segments)
-    is_one_launch = [segment.on_host for segment in segments if segment.tokens] == [False]
-    whole.scratch_bytes = plan.scratch_bytes
-    cuts = blocks(tokens, tokens if is_one_launch else plan.queries, plan.unit)
+    prefix = keys - tokens
+    whole.tuning.scratch_bytes = plan.scratch_bytes
+
+    filled = [segment for segment in segments if segment.tokens]
+    is_one_launch = len(filled) == 1 and not filled[0].on_host
+    query_blocks = blocks(tokens, tokens if is_one_launch else plan.queries, plan.unit)
+    longest_block = query_blocks[0].stop if query_blocks else 0
     # The blocks share their partial results' memory, since the allocator would keep a tensor of each size.
-    size = plan.rows * cuts[0].stop * math.prod(whole.out.shape[2:]) if cuts else 0
-    sums = functools.cache(lambda: whole.q.new_empty(size, dtype=torch.float32))
+    carry_size = plan.rows * longest_block * heads * whole.kv.v_dim
+    carry_memory = functools.cache(lambda: q.new_empty(carry_size, dtype=torch.float32))
+
     for first_row in range(0, batch, plan.rows):
         rows = slice(first_row, min(first_row + plan.rows, batch))
         # The last queries see the most keys. They go first, so that the copies get ahead for blocks with less to do.
-        for queries in reversed(cuts):
-            low = keys - tokens + queries.start - whole.left
-            high = keys - tokens + queries.stop + whole.right
+        for queries in reversed(query_blocks):
+            low, high = whole.visibility.key_range(prefix + queries.start, prefix + queries.stop - 1)
             work = list(steps(segments, rows, low, high, plan.keys, growth))
-            if growth and stager and work and is_direct(*(x[0] for x in work[0].chunk[0])):
+            if not work:
+                work = [Step([(whole.kv.k[rows], whole.kv.v[rows])], on_host=False, first_key=0, end_key=0)]
+            elif growth and stager and _starts_direct(work[0].chunk):
                 # The link would otherwise rest while Python starts the first kernels.
                 stager.prefetch(step.chunk for step in work[:2] if step.on_host)
-            empty = Step([(whole.k[rows], whole.v[rows])], False, 0, 0)
-            _attend_block(whole, keys, rows, queries, work or [empty], stager, sums)
+            _attend_block(whole, keys, rows, queries, work, stager, carry_memory)
             growth = None
 
 
 def steps(
     segments: Sequence[Segment], rows: slice, low: int, high: int, most: int, growth: int | None = None
 ) -> Iterator[Step]:
-    """The chunks that hold the keys `low .. high - 1`."""
+    """The chunks that hold the keys `low .. high - 1`. Those on the host have at most `most` keys."""
     offset = 0
     for segment in segments:
-        first, end = max(low - offset, 0), min(high - offset, segment.tokens)
+        first = max(low - offset, 0)
+        end = min(high - offset, segment.tokens)
         if first < end:
-            size = segment.pages[0][0].shape[1]
-            if growth is not None:
-                per_key = (rows.stop - rows.start) * key_bytes(*segment.pages[0])
-                cuts = growing_spans(first, end, most, FIRST_CHUNK_BYTES // per_key, growth)
-            elif len(segment.pages) > 1 and size <= most:  # a page that is cut takes more copies
-                cuts = spans(first, end, most // size * size, unit=size)
-            else:
-                cuts = spans(first, end, most)
-            for span in cuts if segment.on_host else [slice(first, end)]:
+            for span in _chunk_spans(segment, rows, first, end, most, growth):
                 yield Step(segment.cut(rows, span), segment.on_host, offset + span.start, offset + span.stop)
         offset += segment.tokens
 
 
+def _chunk_spans(segment: Segment, rows: slice, first: int, end: int, most: int, growth: int | None) -> Iterable[slice]:
+    if not segment.on_host:
+        return [slice(first, end)]
+    if growth is not None:
+        per_key = (rows.stop - rows.start) * key_bytes(*segment.pages[0])
+        return growing_spans(first, end, most, FIRST_CHUNK_BYTES // per_key, growth)
+    size = segment.page_tokens
+    if len(segment.pages) > 1 and size <= most:  # a page that is cut takes more copies
+        return spans(first, end, most // size * size, unit=size)
+    return spans(first, end, most)
+
+
+def _starts_direct(chunk: Chunk) -> bool:
+    k, v = chunk[0]
+    return is_direct(k[0], v[0])
+
+
 def _attend_block(
-    whole: Problem,
+    whole: AttentionCall,
     keys: int,
     rows: slice,
     queries: slice,
     work: list[Step],
     stager: Stager | None,
-    sums: Callable[[], Tensor],
+    carry_memory: Callable[[], Tensor],
 ) -> None:
     """A query is carried from the first chunk that it sees, and written to the output with the last."""
-    shape = rows.stop - rows.start, queries.stop - queries.start, whole.q.shape[2]
-    first_position = keys - whole.q.shape[1] + queries.start
+    count = queries.stop - queries.start
+    shape = (rows.stop - rows.start, count, whole.queries.heads)
+    first_position = keys - whole.queries.tokens + queries.start
+    low, high = whole.visibility.key_range(first_position, first_position)  # each later query's is one further on
     carry: Pair | None = None
-    done = 0
-    for index, step in enumerate(work):
-        finished = started = shape[1]
-        if index < len(work) - 1:
-            started = min(max(step.end_key + whole.left - first_position, 0), shape[1])
-            finished = min(max(step.end_key - whole.right - first_position, 0), shape[1]) // TILE * TILE
-        with stager.staged(step.chunk) if stager and step.on_host else contextlib.nullcontext(step.chunk[0]) as (k, v):
+    written = 0
+    for step in work:
+        # Once this chunk is done, so many of the block's queries have met their first key, and their last.
+        started = count
+        finished = count
+        if step is not work[-1]:
+            started = min(max(step.end_key - low, 0), count)
+            finished = min(max(step.end_key - high + 1, 0), count) // TILE * TILE
+
+        with _on_device(step, stager) as (k, v):
             if carry is None and len(work) > 1:
-                levels = whole.q.new_full(shape, -math.inf, dtype=torch.float32)
-                carry = sums()[: levels.numel() * whole.out.shape[3]].view(*shape, -1), levels
-            for span, is_final in (slice(finished, started), False), (slice(done, finished), True):
-                if span.start < span.stop:
-                    place = slice(queries.start + span.start, queries.start + span.stop)
-                    part = parts.part(whole, keys, rows, place, k, v, step.first_key)
-                    if not step.on_host:
-                        part.k_factor, part.v_factor, part.k_scale, part.v_scale = 1.0, 1.0, None, None
-                    own = carry and (carry[0][:, span], carry[1][:, span])
-                    if is_final:
-                        part.sinks = whole.sinks
-                        _launch(part, own, part.out, None if whole.lse is None else whole.lse[rows, place])
-                    else:
-                        assert own is not None
-                        _launch(part, own, *own)
-        done = finished
+                carry_lse = whole.queries.q.new_full(shape, -math.inf, dtype=torch.float32)
+                carry_out = carry_memory()[: carry_lse.numel() * whole.kv.v_dim].view(*shape, -1)
+                carry = (carry_out, carry_lse)
+            for span, is_final in (slice(finished, started), False), (slice(written, finished), True):
+                if span.start >= span.stop:
+                    continue
+                tokens = slice(queries.start + span.start, queries.start + span.stop)
+                part = whole.part(keys, rows, tokens, k, v, step.first_key)
+                if not step.on_host:
+                    part.kv.drop_scales()
+                own_carry = None if carry is None else (carry[0][:, span], carry[1][:, span])
+                if is_final:
+                    part.scoring.sinks = whole.scoring.sinks
+                    lse = None if whole.outputs.lse is None else whole.outputs.lse[rows, tokens]
+                    _launch(part, own_carry, part.outputs.out, lse)
+                else:
+                    assert own_carry is not None
+                    _launch(part, own_carry, *own_carry)
+        written = finished
 
 
-def _launch(part: Problem, carry: Pair | None, out: Tensor, lse: Tensor | None) -> None:
-    part.out = out
+def _on_device(step: Step, stager: Stager | None) -> contextlib.AbstractContextManager[Pair]:
+    if stager and step.on_host:
+        return stager.staged(step.chunk)
+    return contextlib.nullcontext(step.chunk[0])
+
+
+def _launch(part: AttentionCall, carry: Pair | None, out: Tensor, lse: Tensor | None) -> None:
+    outputs = part.outputs
+    outputs.out = out
     if carry is not None:
-        part.carry, part.carry_lse = carry[0], carry[1].contiguous()
-    run.attend(part, return_lse=lse is not None)
-    if lse is not None and part.lse is not None:
-        lse.copy_(part.lse)
+        outputs.carry = carry[0]
+        outputs.carry_lse = carry[1].contiguous()
+    attention.attend(part, return_lse=lse is not None)
+    if lse is not None and outputs.lse is not None:
+        lse.copy_(outputs.lse)

@@ -13,15 +13,9 @@ from torch import Tensor
 
 from . import interpreter, launch_cache, private
 from .card import Card
-from .kernels.specs import Fp8, View
+from .kernels.specs import View
 
 INTERPRETER = Card(arch=0, cores=4, shared_bytes=101_376, interpreted=True)
-
-FP8_FORMATS = {
-    torch.float8_e4m3fn: Fp8(mantissa_bits=3, bias=7, largest=448.0),
-    torch.float8_e5m2: Fp8(mantissa_bits=2, bias=15, largest=57344.0),
-    torch.float8_e4m3fnuz: Fp8(mantissa_bits=3, bias=8, largest=240.0, unsigned_zero=True),
-}
 
 
 class Launch(NamedTuple):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import _attention
-from .._attention.call import Problem
+from .._attention.call import AttentionCall
+from .._kv import pages
 from .._runtime import checks as check
 from . import _rotary
 
@@ -14,8 +15,10 @@ def check_block_table(block_table: Tensor, device: torch.device, batch: int) -> 
     check.shape("block_table", block_table, (batch, block_table.shape[1]), "a row for each sequence")
 
 
-def problem_on(q: Tensor, k_cache: Tensor, v_cache: Tensor, rows: Tensor | None, block_table: Tensor | None) -> Problem:
-    """The problem without its lengths. A row of the cache that `rows` chooses is a page as long as the capacity."""
+def call_on(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, rows: Tensor | None, block_table: Tensor | None
+) -> AttentionCall:
+    """The call without its lengths. A row of the cache that `rows` chooses is a page as long as the capacity."""
     batch = check.tensor("q", q, check.FLOATS, dims=(4,)).shape[0]
     for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
         check.tensor(name, cache, check.STORED, dims=(4,))
@@ -32,34 +35,44 @@ def problem_on(q: Tensor, k_cache: Tensor, v_cache: Tensor, rows: Tensor | None,
     return _attention.paged(q, k_cache, v_cache, block_table, block_table.new_empty(batch))
 
 
-def check_new_tokens(problem: Problem, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> int:
+def check_new_tokens(call: AttentionCall, k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> int:
     """Returns how many each sequence gets."""
     if k is None and v is None:
         return 0
-    added = check.tensor("k", k, (problem.q.dtype,), dims=(4,)).shape[1]
+    q = call.queries.q
+    added = check.tensor("k", k, (q.dtype,), dims=(4,)).shape[1]
     for name, new, cache in ("k", k, k_cache), ("v", v, v_cache):
-        new = check.tensor(name, new, (problem.q.dtype,), problem.q.device)
-        check.shape(
-            name, new, (problem.batch, added, *cache.shape[2:]), "q's batch, new tokens, the cache's heads, dim"
-        )
+        shape = (call.queries.batch, added, *cache.shape[2:])
+        new = check.tensor(name, new, (q.dtype,), q.device)
+        check.shape(name, new, shape, "q's batch, new tokens, the cache's heads, dim")
     return added
 
 
-def old_ends(problem: Problem, cache_seqlens: int | Tensor | None, added: int) -> Tensor:
+def old_ends(call: AttentionCall, cache_seqlens: int | Tensor | None, added: int) -> Tensor:
+    """Where each sequence ends before the append."""
     if isinstance(cache_seqlens, Tensor):
-        return check.vector("cache_seqlens", cache_seqlens, problem.q.device, problem.batch)
+        return check.vector("cache_seqlens", cache_seqlens, call.queries.q.device, call.queries.batch)
     if cache_seqlens is None and added:
         raise ValueError("cache_seqlens must say where to append k and v, got None")
-    end = problem.capacity if cache_seqlens is None else cache_seqlens
-    end = check.integer("cache_seqlens", end, minimum=0, maximum=problem.capacity - added)
-    return problem.q.new_full((problem.batch,), end, dtype=torch.int32)
+    end = call.kv.capacity if cache_seqlens is None else cache_seqlens
+    end = check.integer("cache_seqlens", end, minimum=0, maximum=call.kv.capacity - added)
+    return call.queries.q.new_full((call.queries.batch,), end, dtype=torch.int32)
 
 
-def check_rotary(problem: Problem, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
-    cos = check.tensor("rotary_cos", cos, check.FLOATS, problem.q.device, (2,))
-    sin = check.tensor("rotary_sin", sin, check.FLOATS, problem.q.device)
+def set_lengths(call: AttentionCall, ends: Tensor, added: int, cache_leftpad: Tensor | None) -> None:
+    kv = call.kv
+    kv.lengths = ends + added if added else ends
+    if cache_leftpad is not None:
+        kv.starts = check.vector("cache_leftpad", cache_leftpad, call.queries.q.device, call.queries.batch)
+        kv.lengths = kv.lengths - kv.starts
+
+
+def check_rotary(call: AttentionCall, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
+    cos = check.tensor("rotary_cos", cos, check.FLOATS, call.queries.q.device, (2,))
+    sin = check.tensor("rotary_sin", sin, check.FLOATS, call.queries.q.device)
     check.shape("rotary_sin", sin, cos.shape, "that of rotary_cos")
-    rows, pairs = max(problem.capacity, 1), problem.q.shape[3] // 2
+    rows = max(call.kv.capacity, 1)
+    pairs = call.queries.q.shape[3] // 2
     if cos.shape[0] < rows or cos.shape[1] > pairs:
         raise ValueError(
             f"rotary_cos must have at least {rows} rows (the cache's capacity) and at most {pairs} columns "
@@ -78,13 +91,16 @@ def rotate(x: Tensor, tables: tuple[Tensor, Tensor], positions: Tensor, interlea
     return _rotary.rotate(x, cos[positions], sin[positions], interleaved)
 
 
-def slots(problem: Problem, positions: Tensor) -> Tensor:
+def slots(call: AttentionCall, positions: Tensor) -> Tensor:
     """The cache slot of each `[B, n]` position: negative, and so skipped, where the sequence has no such position."""
-    if problem.capacity == 0:
+    kv = call.kv
+    if kv.capacity == 0:
         return torch.full_like(positions, -1)
-    page_size, inside = problem.k.shape[1], positions.clamp(0, problem.capacity - 1)
-    if problem.page_table is None:
-        pages = torch.arange(problem.batch, device=positions.device)[:, None]
+    page_size = kv.k.shape[1]
+    inside = positions.clamp(0, kv.capacity - 1)
+    if kv.page_table is None:
+        page = torch.arange(call.queries.batch, device=positions.device)[:, None]
+        offset = inside
     else:
-        pages = problem.page_table.gather(1, inside // page_size).long()
-    return torch.where(inside == positions, pages * page_size + inside % page_size, -1)
+        page, offset = pages.look_up(kv.page_table, inside, page_size)
+    return torch.where(inside == positions, page * page_size + offset, -1)

@@ -1,18 +1,67 @@
 """The forward passes of flash-attn 2. transformers reads these signatures, so every option is named explicitly."""
 
-import warnings
 from collections.abc import Sequence
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from .. import _attention
-from .._attention.call import Problem
 from .._attention.launch.tuning import MAX_SPLITS
 from .._runtime import checks as check
 from .._runtime.gradients import refuse_gradients
 from ..kv_cache import write_kv
-from . import _cache
+from . import _cache, _flash
+
+
+@overload
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ...,
+    return_attn_probs: Literal[False] = ...,
+    *,
+    s_aux: Tensor | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ...,
+    *,
+    return_attn_probs: Literal[True],
+    s_aux: Tensor | None = ...,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ...,
+    return_attn_probs: bool = ...,
+    *,
+    s_aux: Tensor | None = ...,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
 
 
 def flash_attn_func(
@@ -44,16 +93,87 @@ def flash_attn_func(
     Returns:
         `out [B, T, H, Dv]`; with `return_attn_probs`, `(out, lse [B, H, T], an empty tensor)`.
     """
-    _refuse_dropout(dropout_p)
-    check.tensor("q", q, check.FLOATS, dims=(4,))
-    check.tensor("k", k, check.STORED, dims=(4,))
+    _flash.refuse_dropout(dropout_p)
     causal = check.flag("causal", causal)
+    return_lse = check.flag("return_attn_probs", return_attn_probs)
     if causal and not torch.compiler.is_compiling():
-        _warn_of_a_static_cache(k)
-    problem = _attention.dense(q, k, v)
-    _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    _attention.attend(problem, check.flag("return_attn_probs", return_attn_probs))
-    return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse), q.new_empty(0))
+        _flash.warn_of_a_static_cache(k)
+    left, right = _flash.window_sides(window_size)
+    result = _flash.attend_batched(
+        q, k, v, softmax_scale, causal, left, right, softcap, alibi_slopes, s_aux, return_lse
+    )
+    if isinstance(result, Tensor):
+        return result
+    out, lse = result
+    return out, _flash.heads_first(lse), q.new_empty(0)
+
+
+@overload
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ...,
+    return_attn_probs: Literal[False] = ...,
+    block_table: Tensor | None = ...,
+    *,
+    seqused_k: Tensor | None = ...,
+    s_aux: Tensor | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ...,
+    *,
+    return_attn_probs: Literal[True],
+    block_table: Tensor | None = ...,
+    seqused_k: Tensor | None = ...,
+    s_aux: Tensor | None = ...,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ...,
+    return_attn_probs: bool = ...,
+    block_table: Tensor | None = ...,
+    *,
+    seqused_k: Tensor | None = ...,
+    s_aux: Tensor | None = ...,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
 
 
 def flash_attn_varlen_func(
@@ -88,25 +208,91 @@ def flash_attn_varlen_func(
     Returns:
         `out [T, H, Dv]`; with `return_attn_probs`, `(out, lse [H, T], an empty tensor)`.
     """
-    _refuse_dropout(dropout_p)
-    check.tensor("q", q, check.FLOATS, dims=(3,))
+    _flash.refuse_dropout(dropout_p)
     causal = check.flag("causal", causal)
-    batch = check.running_sum("cu_seqlens_q", cu_seqlens_q, q.device).shape[0] - 1
-    lengths = None if seqused_k is None else check.vector("seqused_k", seqused_k, q.device, batch)
-    if block_table is None:
-        check.tensor("cu_seqlens_k", cu_seqlens_k, check.INDICES)
-        problem = _attention.dense(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lens=lengths)
-    else:
-        _cache.check_block_table(block_table, q.device, batch)
-        check.tensor("k", k, check.STORED, dims=(4,))
-        if lengths is None:
-            lengths = check.running_sum("cu_seqlens_k", cu_seqlens_k, q.device, batch).diff()
-        problem = _attention.paged(
-            q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, names=("q", "k", "v", "out")
-        )
-    _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    _attention.attend(problem, check.flag("return_attn_probs", return_attn_probs))
-    return problem.out[0] if problem.lse is None else (problem.out[0], _heads_first(problem.lse)[0], q.new_empty(0))
+    return_lse = check.flag("return_attn_probs", return_attn_probs)
+    left, right = _flash.window_sides(window_size)
+    layout = (cu_seqlens_q, cu_seqlens_k, block_table, seqused_k)
+    options = (softmax_scale, causal, left, right, softcap, alibi_slopes, s_aux)
+    result = _flash.attend_packed(q, k, v, *layout, *options, return_lse)
+    if isinstance(result, Tensor):
+        return result
+    out, lse = result
+    return out, _flash.heads_first(lse), q.new_empty(0)
+
+
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = ...,
+    v: Tensor | None = ...,
+    rotary_cos: Tensor | None = ...,
+    rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ...,
+    cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ...,
+    block_table: Tensor | None = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    rotary_interleaved: bool = ...,
+    alibi_slopes: Tensor | None = ...,
+    num_splits: int = ...,
+    return_softmax_lse: Literal[False] = ...,
+    *,
+    s_aux: Tensor | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = ...,
+    v: Tensor | None = ...,
+    rotary_cos: Tensor | None = ...,
+    rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ...,
+    cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ...,
+    block_table: Tensor | None = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    rotary_interleaved: bool = ...,
+    alibi_slopes: Tensor | None = ...,
+    num_splits: int = ...,
+    *,
+    return_softmax_lse: Literal[True],
+    s_aux: Tensor | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = ...,
+    v: Tensor | None = ...,
+    rotary_cos: Tensor | None = ...,
+    rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ...,
+    cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ...,
+    block_table: Tensor | None = ...,
+    softmax_scale: float | None = ...,
+    causal: bool = ...,
+    window_size: Sequence[int] = ...,
+    softcap: float = ...,
+    rotary_interleaved: bool = ...,
+    alibi_slopes: Tensor | None = ...,
+    num_splits: int = ...,
+    return_softmax_lse: bool = ...,
+    *,
+    s_aux: Tensor | None = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 def flash_attn_with_kvcache(
@@ -149,73 +335,30 @@ def flash_attn_with_kvcache(
     Returns:
         `out [B, T, H, Dv]`; with `return_softmax_lse`, `(out, lse [B, H, T])`.
     """
-    causal, return_lse = check.flag("causal", causal), check.flag("return_softmax_lse", return_softmax_lse)
+    causal = check.flag("causal", causal)
+    return_lse = check.flag("return_softmax_lse", return_softmax_lse)
     interleaved = check.flag("rotary_interleaved", rotary_interleaved)
-    problem = _cache.problem_on(q, k_cache, v_cache, cache_batch_idx, block_table)
-    _set_options(problem, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux)
-    problem.num_splits = min(check.integer("num_splits", num_splits, minimum=0), MAX_SPLITS)
-    added = _cache.check_new_tokens(problem, k, v, k_cache, v_cache)
-    ends = _cache.old_ends(problem, cache_seqlens, added)
-    problem.kv_lens = ends + added if added else ends
-    if cache_leftpad is not None:
-        problem.kv_starts = check.vector("cache_leftpad", cache_leftpad, q.device, problem.batch)
-        problem.kv_lens = problem.kv_lens - problem.kv_starts
+    left, right = _flash.window_sides(window_size)
+    call = _cache.call_on(q, k_cache, v_cache, cache_batch_idx, block_table)
+    _flash.set_options(call, softmax_scale, causal, left, right, softcap, alibi_slopes, s_aux)
+    call.tuning.num_splits = min(check.integer("num_splits", num_splits, minimum=0), MAX_SPLITS)
+    added = _cache.check_new_tokens(call, k, v, k_cache, v_cache)
+    ends = _cache.old_ends(call, cache_seqlens, added)
+    _cache.set_lengths(call, ends, added, cache_leftpad)
 
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:
             raise ValueError("rotary_cos and rotary_sin apply only together with new tokens, but k is None")
-        tables = _cache.check_rotary(problem, rotary_cos, rotary_sin)
-        q_positions = q.shape[1] if causal or max(window_size) >= 0 else 1
-        problem.q = _cache.rotate(problem.q, tables, _cache.positions_from(ends, q_positions), interleaved)
+        tables = _cache.check_rotary(call, rotary_cos, rotary_sin)
+        q_positions = q.shape[1] if causal or max(left, right) >= 0 else 1
+        call.queries.q = _cache.rotate(call.queries.q, tables, _cache.positions_from(ends, q_positions), interleaved)
         k = _cache.rotate(k, tables, _cache.positions_from(ends, added), interleaved)
     if k is not None:
-        write_kv(k, v, k_cache, v_cache, _cache.slots(problem, _cache.positions_from(ends, added)))
-    _attention.attend(problem, return_lse)
-    refuse_gradients((problem.out, problem.lse), (k, v))
-    return problem.out if problem.lse is None else (problem.out, _heads_first(problem.lse))
+        write_kv(k, v, k_cache, v_cache, _cache.slots(call, _cache.positions_from(ends, added)))
+    _attention.attend(call, return_lse)
 
-
-def _warn_of_a_static_cache(k: Tensor) -> None:
-    """transformers marks its static caches for torch.compile, and hands over a transposed view of the whole."""
-    cache = k._base
-    if (
-        cache is not None
-        and hasattr(cache, "_dynamo_static_input_type")
-        and cache.numel() == k.numel()
-        and k.stride(2) > k.stride(1)
-    ):
-        warnings.warn(
-            "flash_attn_func got a whole static cache with no length: unless the cache is full, the result is wrong. "
-            "With transformers, use attn_implementation=ops.hf.register()",
-            stacklevel=3,
-        )
-
-
-def _refuse_dropout(dropout_p: float) -> None:
-    if check.number("dropout_p", dropout_p) != 0:
-        raise NotImplementedError(f"dropout_p must be 0, since infer-ops is for inference; got {dropout_p}")
-
-
-def _set_options(
-    problem: Problem,
-    scale: float | None,
-    causal: bool,
-    window_size: Sequence[int],
-    softcap: float | None,
-    alibi_slopes: Tensor | None,
-    s_aux: Tensor | None,
-) -> None:
-    if scale is not None:
-        problem.scale = check.number("softmax_scale", scale)
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
-    left, right = (check.integer("window_size", side) for side in window_size)
-    _attention.set_reach(problem, left if left >= 0 else None, 0 if causal else right if right >= 0 else None)
-    if s_aux is not None:
-        check.vector("s_aux", s_aux, problem.q.device, problem.q.shape[2], "one for each query head", check.FLOATS)
-    capped = softcap is not None and check.number("softcap", softcap) > 0
-    _attention.set_biases(problem, softcap if capped else None, s_aux, alibi_slopes)
-
-
-def _heads_first(lse: Tensor) -> Tensor:
-    return lse.transpose(1, 2).contiguous()
+    outputs = call.outputs
+    refuse_gradients((outputs.out, outputs.lse), (k, v))
+    if outputs.lse is None:
+        return outputs.out
+    return outputs.out, _flash.heads_first(outputs.lse)

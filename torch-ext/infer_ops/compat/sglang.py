@@ -7,10 +7,12 @@ from torch import Tensor
 
 from .. import _attention
 from .._runtime import checks as check
+from .._runtime import replay
 
 __all__ = ["extend_attention_fwd"]
 
 
+@replay.entry
 def extend_attention_fwd(
     q_extend: Tensor,
     k_extend: Tensor,
@@ -62,35 +64,47 @@ def extend_attention_fwd(
         if value is not None:
             raise NotImplementedError(f"{name} (a custom term in the logits) is not supported; it must be None")
     check.integer("page_size", page_size, minimum=1)
-    is_causal, skip_extend = check.flag("is_causal", is_causal), check.flag("skip_extend", skip_extend)
+    is_causal = check.flag("is_causal", is_causal)
+    skip_extend = check.flag("skip_extend", skip_extend)
     is_identity = check.flag("identity_kv_indices", identity_kv_indices)
     slots = None if is_identity else check.tensor("kv_indices", kv_indices, check.INDICES)
     if skip_extend:
-        k_extend, v_extend = _unread(q_extend, "k_buffer", k_buffer), _unread(q_extend, "v_buffer", v_buffer)
+        k_extend = _unread(q_extend, "k_buffer", k_buffer)
+        v_extend = _unread(q_extend, "v_buffer", v_buffer)
     scale = check.number_unless_off("sm_scale", sm_scale)
-    problem = _attention.extend(
+    call = _attention.extend(
         q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, slots, scale
     )
-    problem.skip_cached, problem.skip_fresh = check.flag("skip_prefix", skip_prefix), skip_extend
-    _attention.set_kv_scales(problem, k_scale, v_scale)
-    window = _attention.set_extend_options(problem, logit_cap, sliding_window_size, sinks, xai_temperature_len)
-    _attention.set_flat_mask(problem, custom_mask, mask_indptr, window_kv_offsets if window else None)
-    problem.mask_cached = not check.flag("skip_prefix_custom_mask", skip_prefix_custom_mask)
-    causal = is_causal and custom_mask is None
-    _attention.set_reach(problem, window, 0 if causal else None if is_causal else window)
-    if causal and block_boundaries is not None:
+    call.visibility.skip_cached = check.flag("skip_prefix", skip_prefix)
+    call.visibility.skip_fresh = skip_extend
+    _attention.set_kv_scales(call, k_scale, v_scale)
+    window = _attention.set_extend_options(call, logit_cap, sliding_window_size, sinks, xai_temperature_len)
+    mask_offsets = window_kv_offsets if window else None
+    _attention.set_flat_mask(call, custom_mask, mask_indptr, mask_offsets, skip_prefix_custom_mask)
+    if not is_causal:
+        _attention.set_reach(call, window, window)
+    elif custom_mask is not None:
+        _attention.set_reach(call, window, None)
+    else:
+        _attention.set_reach(call, window, 0)
+    if is_causal and custom_mask is None and block_boundaries is not None:
         check.tensor("block_boundaries", block_boundaries, check.INDICES, q_extend.device)
-        check.shape("block_boundaries", block_boundaries, (problem.batch, 2), "two positions for each request")
-        problem.boundaries = block_boundaries.contiguous()
+        check.shape("block_boundaries", block_boundaries, (call.queries.batch, 2), "two positions for each request")
+        call.visibility.boundaries = block_boundaries.contiguous()
+
     if lse_extend is None:
-        _attention.attend(problem)
-        return
+        _attention.attend(call)
+    else:
+        _attend_with_lse(call, q_extend, lse_extend)
+
+
+def _attend_with_lse(call: _attention.AttentionCall, q_extend: Tensor, lse_extend: Tensor) -> None:
     check.tensor("lse_extend", lse_extend, check.FLOATS, q_extend.device)
     check.shape("lse_extend", lse_extend, q_extend.shape[:2], "q_extend's tokens and heads")
     check.writable("lse_extend", lse_extend)
     lse = lse_extend.float().contiguous()  # a copy starts from the old values, which rows outside every request keep
-    problem.lse = lse[None]
-    _attention.attend(problem)
+    call.outputs.lse = lse[None]
+    _attention.attend(call)
     if lse_extend.dtype != torch.float32 or not lse_extend.is_contiguous():
         lse_extend.copy_(lse)
 

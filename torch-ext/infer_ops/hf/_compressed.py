@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compress.arguments import MAX_KEYS
+from .._compress.call import MAX_KEYS
 from .._runtime import checks as check
 from .._runtime.gradients import refuse_gradients
 from ..presses import ExpectedAttentionPress, KeyDiffPress, ScorerPress

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compress import arguments as compression
+from .._compress.call import selection
+from .._compress.op import SELECT
 from ..presses import ScorerPress
 from ._head_pages import HeadPages
 
@@ -54,6 +55,6 @@ def _share_out(budget: int, scores: Tensor, lengths: Tensor, protection: dict[st
 
 
 def _best(scores: Tensor, keep: int, **options: Any) -> Tensor:
-    call = compression.selection(scores, keep, **options)
-    compression.select(call)
+    call = selection(scores, keep, **options)
+    SELECT(call)
     return call.positions.long()

@@ -144,8 +144,8 @@ class OffloadedLayer(StoringLayer):
             stream.attend(whole, segments, self.sizes, self._stager() if on_host.pages else None)
             if following is not None:
                 following.prefetch()
-        refuse_gradients([whole.out], [q])
-        return whole.out
+        refuse_gradients([whole.outputs.out], [q])
+        return whole.outputs.out
 
     def prefetch(self) -> None:
         if self.is_initialized and self.host.tokens:

@@ -5,111 +5,131 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..call import Problem
+from ..._kv import pages
+from ..call import KV, AttentionCall
 from .logits import Rows
 from .sequences import Sequence, sequences
 
-KEY_BLOCK, INVARIANT_BLOCK = 2048, 512
+KEY_BLOCK = 2048
+INVARIANT_KEY_BLOCK = 512
+MAX_QUERY_BLOCK = 256
 LOGITS_PER_BLOCK = 2**21
 FLOOR = -1e38  # a finite start for the running maximum: hidden keys then weigh exp(-inf), not exp(nan)
 
 
-@torch.no_grad()
-def attend(problem: Problem) -> None:
-    heads = problem.q.shape[2]
-    with torch.autocast(problem.q.device.type, enabled=False):
-        for sequence in sequences(problem):
-            step = max(1, min(256, LOGITS_PER_BLOCK // (heads * max(1, min(sequence.keys, KEY_BLOCK)))))
-            step = 1 if problem.batch_invariant else step  # the same operations then run, whatever the call
+def attend(call: AttentionCall) -> None:
+    with torch.autocast(call.queries.q.device.type, enabled=False):
+        for sequence in sequences(call):
+            step = _query_block(call, sequence)
             for first in range(0, sequence.queries, step):
-                _attend_rows(problem, sequence, Rows(problem, sequence, first, min(first + step, sequence.queries)))
+                end = min(first + step, sequence.queries)
+                _attend_rows(call, sequence, Rows(call, sequence, first, end))
 
 
-def _attend_rows(problem: Problem, sequence: Sequence, rows: Rows) -> None:
-    heads, (kv_heads, v_dim) = problem.q.shape[2], problem.v.shape[2:]
-    q = problem.q[rows.place].float().transpose(0, 1).reshape(kv_heads, -1, problem.q.shape[3])
+def _query_block(call: AttentionCall, sequence: Sequence) -> int:
+    if call.tuning.batch_invariant:
+        return 1  # the same operations then run, whatever the call
+    logits_per_query = call.queries.heads * max(min(sequence.keys, KEY_BLOCK), 1)
+    return max(min(LOGITS_PER_BLOCK // logits_per_query, MAX_QUERY_BLOCK), 1)
+
+
+def _attend_rows(call: AttentionCall, sequence: Sequence, rows: Rows) -> None:
+    kv = call.kv
+    heads = call.queries.heads
+    is_invariant = call.tuning.batch_invariant
+    q = call.queries.q[rows.place].float().transpose(0, 1).reshape(kv.heads, -1, call.queries.dim)
+    k_scale = _scale(kv.k_factor, kv.k_scale, heads)
+    v_scale = _scale(kv.v_factor, kv.v_scale, heads)
+
     peak = q.new_full((heads, rows.count, 1), FLOOR)
-    total, acc = torch.zeros_like(peak), q.new_zeros(heads, rows.count, v_dim)
+    total = torch.zeros_like(peak)
+    acc = q.new_zeros(heads, rows.count, kv.v_dim)
+    for low, high, is_cached in _key_blocks(call, sequence, rows):
+        read = _read_cached if is_cached else _read_fresh
+        k, v = read(kv, sequence, low, high)
+        if is_invariant:
+            q = q.clone(memory_format=torch.contiguous_format)
+            k = _pad_to_block(k, 0, 0.0)
 
-    for low, high, cached in _blocks(problem, sequence, rows):
-        k, v = _cached(problem, sequence, low, high) if cached else _fresh(problem, sequence, low, high)
-        if problem.batch_invariant:
-            q, k = q.clone(memory_format=torch.contiguous_format), _whole_block(k, 0, 0.0)
         logits = (q @ k.permute(1, 2, 0)).view(heads, rows.count, -1)[..., : high - low].contiguous()
-        logits *= problem.scale * (_scale(problem.k_factor, problem.k_scale, heads) if cached else 1.0)
-        logits, seen = rows.finish(logits, low, high, cached)
+        logits *= call.scoring.scale * k_scale if is_cached else call.scoring.scale
+        logits, seen = rows.finish(logits, low, high, is_cached)
         if seen is not None:
-            v = torch.where(seen[..., None], v, 0.0)
-        if problem.batch_invariant:
-            logits, v = _whole_block(logits, 2, -torch.inf), _whole_block(v, 0, 0.0)
+            v = torch.where(seen[..., None], v, 0.0)  # a hidden slot may hold NaN
+        if is_invariant:
+            logits = _pad_to_block(logits, 2, -torch.inf)
+            v = _pad_to_block(v, 0, 0.0)
+
         new_peak = torch.maximum(peak, logits.amax(-1, keepdim=True))
-        weights, decay = logits.sub_(new_peak).exp_(), (peak - new_peak).exp()
-        update = (weights.view(kv_heads, -1, len(v)) @ v.transpose(0, 1)).view_as(acc)
-        acc = acc * decay + (update * _scale(problem.v_factor, problem.v_scale, heads) if cached else update)
-        peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
+        weights = logits.sub_(new_peak).exp_()
+        decay = (peak - new_peak).exp()
+        update = (weights.view(kv.heads, -1, len(v)) @ v.transpose(0, 1)).view_as(acc)
+        if is_cached:
+            update = update * v_scale
+        acc = acc * decay + update
+        total = total * decay + weights.sum(-1, keepdim=True)
+        peak = new_peak
 
-    for level, result in _other_results(problem, sequence, rows):
-        new_peak = torch.maximum(peak, level)
-        decay, weight = (peak - new_peak).exp(), (level - new_peak).exp()
-        peak, total, acc = (
-            new_peak,
-            total * decay + weight,
-            acc * decay + torch.where(weight == 0, 0.0, result * weight),
-        )
-    problem.out[rows.place] = (acc / total.clamp_min(1)).transpose(0, 1)
-    if problem.lse is not None:
-        problem.lse[rows.place] = (peak + total.log())[..., 0].T
+    for lse, result in _other_results(call, sequence, rows):
+        new_peak = torch.maximum(peak, lse)
+        decay = (peak - new_peak).exp()
+        weight = (lse - new_peak).exp()
+        acc = acc * decay + torch.where(weight == 0, 0.0, result * weight)
+        total = total * decay + weight
+        peak = new_peak
+
+    call.outputs.out[rows.place] = (acc / total.clamp_min(1)).transpose(0, 1)
+    if call.outputs.lse is not None:
+        call.outputs.lse[rows.place] = (peak + total.log())[..., 0].T
 
 
-def _whole_block(tensor: Tensor, dim: int, fill: float) -> Tensor:
+def _pad_to_block(tensor: Tensor, dim: int, fill: float) -> Tensor:
     """A new tensor with a whole block of keys: how sums round depends on their length, strides and alignment."""
-    whole = tensor.new_full((*tensor.shape[:dim], INVARIANT_BLOCK, *tensor.shape[dim + 1 :]), fill)
+    whole = tensor.new_full((*tensor.shape[:dim], INVARIANT_KEY_BLOCK, *tensor.shape[dim + 1 :]), fill)
     whole.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
     return whole
 
 
-def _other_results(problem: Problem, sequence: Sequence, rows: Rows) -> Iterator[tuple[Tensor, Tensor | float]]:
+def _other_results(call: AttentionCall, sequence: Sequence, rows: Rows) -> Iterator[tuple[Tensor, Tensor | float]]:
     """The LSE and the output of each finished result that joins the softmax."""
-    if problem.sinks is not None and sequence.id is not None:
-        yield problem.sinks.float()[:, None, None], 0.0
-    if problem.carry is not None and problem.carry_lse is not None:
-        yield problem.carry_lse[rows.place].T[..., None], problem.carry[rows.place].transpose(0, 1)
+    outputs = call.outputs
+    if call.scoring.sinks is not None and sequence.id is not None:
+        yield call.scoring.sinks.float()[:, None, None], 0.0
+    if outputs.carry is not None and outputs.carry_lse is not None:
+        yield outputs.carry_lse[rows.place].T[..., None], outputs.carry[rows.place].transpose(0, 1)
 
 
-def _blocks(problem: Problem, sequence: Sequence, rows: Rows) -> Iterator[tuple[int, int, bool]]:
-    parts = (0, sequence.cached, True, problem.skip_cached), (sequence.cached, sequence.keys, False, problem.skip_fresh)
-    size = INVARIANT_BLOCK if problem.batch_invariant else KEY_BLOCK
-    for start, end, cached, skipped in parts:
-        end = 0 if skipped else min(end, rows.high)
+def _key_blocks(call: AttentionCall, sequence: Sequence, rows: Rows) -> Iterator[tuple[int, int, bool]]:
+    """The first key and the end of each block that the rows see, and whether it is cached."""
+    size = INVARIANT_KEY_BLOCK if call.tuning.batch_invariant else KEY_BLOCK
+    runs = []
+    if not call.visibility.skip_cached:
+        runs.append((0, sequence.cached, True))
+    if not call.visibility.skip_fresh:
+        runs.append((sequence.cached, sequence.keys, False))
+    for start, end, is_cached in runs:
+        end = min(end, rows.high)
         for low in range(max(start, rows.low), end, size):
-            yield low, min(low + size, end), cached
+            yield low, min(low + size, end), is_cached
 
 
-def _cached(problem: Problem, sequence: Sequence, low: int, high: int) -> tuple[Tensor, Tensor]:
+def _read_cached(kv: KV, sequence: Sequence, low: int, high: int) -> tuple[Tensor, Tensor]:
     assert sequence.id is not None
-    low, high = sequence.kv_start + low, sequence.kv_start + high
-    if problem.page_table is None:
-        page = sequence.id % problem.k.shape[0]
-        return problem.k[page, low:high].float(), problem.v[page, low:high].float()
-    pages, page_size = problem.k.shape[:2]
-    positions = torch.arange(low, high, device=problem.k.device)
-    ids = problem.page_table[sequence.id % len(problem.page_table), positions // page_size].long()
-    valid = (ids >= 0) & (ids < pages)  # a page outside the pool reads as zeros
-    ids, offsets = ids[valid], positions[valid] % page_size
-
-    def gather(cache: Tensor) -> Tensor:
-        rows = cache.new_zeros((high - low, *cache.shape[2:]), dtype=torch.float32)
-        rows[valid] = cache[ids, offsets].float()
-        return rows
-
-    return gather(problem.k), gather(problem.v)
+    low += sequence.kv_start
+    high += sequence.kv_start
+    if kv.page_table is None:
+        page = sequence.id % kv.k.shape[0]
+        return kv.k[page, low:high].float(), kv.v[page, low:high].float()
+    tokens = torch.arange(low, high, device=kv.k.device)
+    places = pages.locate(kv.k, kv.page_table[sequence.id % len(kv.page_table)], tokens)
+    return pages.read(kv.k, places), pages.read(kv.v, places)
 
 
-def _fresh(problem: Problem, sequence: Sequence, low: int, high: int) -> tuple[Tensor, Tensor]:
-    assert problem.fresh_k is not None and problem.fresh_v is not None
+def _read_fresh(kv: KV, sequence: Sequence, low: int, high: int) -> tuple[Tensor, Tensor]:
+    assert kv.fresh_k is not None and kv.fresh_v is not None
     shift = sequence.q_start - sequence.cached
     place = sequence.q_batch, slice(low + shift, high + shift)
-    return problem.fresh_k[place].float(), problem.fresh_v[place].float()
+    return kv.fresh_k[place].float(), kv.fresh_v[place].float()
 
 
 def _scale(factor: float, scales: Tensor | None, heads: int) -> float | Tensor:

@@ -1,6 +1,6 @@
-"""Shares a ragged batch out on the device: each sequence gets splits in proportion to its keys.
+"""Shares a ragged batch out on the device: entries sequence gets splits in proportion to its keys.
 
-The plan has one entry for each slot. A tile's splits take neighbouring slots, and the first slots are idle: kernels
+The plan has one entry for entries slot. A tile's splits take neighbouring slots, and the first slots are idle: kernels
 start from the last, and an idle program would hold up a busy one.
 """
 
@@ -21,8 +21,8 @@ def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize="slots batch tokens capacity reach most_queries shares least_keys".split(),
-    do_not_specialize_on_alignment="cu_seqlens_q cu_seqlens_k kv_starts kv_lens".split(),
+    do_not_specialize=["slots", "batch", "tokens", "capacity", "reach", "most_queries", "shares", "least_keys"],
+    do_not_specialize_on_alignment=["cu_seqlens_q", "cu_seqlens_k", "kv_starts", "kv_lens"],
 )
 def make_plan(
     plan: tl.tensor,
@@ -41,24 +41,33 @@ def make_plan(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     HAS_FRESH: tl.constexpr,
-    SEGMENTS: tl.constexpr,  # whether keys are counted in those
+    SEGMENTS: tl.constexpr,  # whether keys are counted in segments
     PADDING: tl.constexpr,  # whether the tokens around the sequences get tiles, as the sequences -1 and `batch`
     DEPENDENT: tl.constexpr,  # the attention kernel may start before this one ends
 ) -> None:
     """Each program works the whole batch out, and writes its own slot."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
-    slot, sequence = tl.program_id(0), tl.arange(0, SEQUENCES) - 1
-    is_real, inside = (sequence >= 0) & (sequence < batch), tl.minimum(tl.maximum(sequence, 0), batch - 1)
-    q_start, q_count = sequence * 0, tl.where(is_real, tokens, 0)
+    slot = tl.program_id(0)
+    sequence = tl.arange(0, SEQUENCES) - 1
+    is_real = (sequence >= 0) & (sequence < batch)
+    nearest_real = tl.minimum(tl.maximum(sequence, 0), batch - 1)
+    q_start = sequence * 0
+    q_count = tl.where(is_real, tokens, 0)
     if cu_seqlens_q is not None:
-        first, end = read_length(cu_seqlens_q + inside, tokens), read_length(cu_seqlens_q + inside + 1, tokens)
+        first = read_length(cu_seqlens_q + nearest_real, tokens)
+        end = read_length(cu_seqlens_q + nearest_real + 1, tokens)
         q_start = tl.where(is_real, first, tl.where(sequence < 0, 0, end))
         q_count = tl.maximum(tl.where(is_real, end, tl.where(sequence < 0, first, tokens)) - q_start, 0)
         q_count = tl.where(is_real | ((sequence <= batch) & PADDING), q_count, 0)
-    _, keys = find_keys(inside, cu_seqlens_k, kv_starts, kv_lens, capacity)
-    keys = tl.where(is_real, tl.minimum(keys + q_count if HAS_FRESH else keys, reach), 0)
-    keys = (segments.count(keys) if SEGMENTS else keys).to(tl.float32)
+
+    _, keys = find_keys(nearest_real, cu_seqlens_k, kv_starts, kv_lens, capacity)
+    if HAS_FRESH:
+        keys += q_count
+    keys = tl.where(is_real, tl.minimum(keys, reach), 0)
+    if SEGMENTS:
+        keys = segments.count(keys)
+    keys = keys.to(tl.float32)
     tiles = tl.where(q_count <= most_queries, tl.cdiv(q_count * GROUP, ROWS), 0)
     share = tl.maximum(tl.sum(keys * tiles) / shares, least_keys)
     splits = tl.where(tiles > 0, tl.maximum((keys / share + 0.5).to(tl.int32), 1), 1)
@@ -70,19 +79,22 @@ def make_plan(
     entry = plan + slot * FIELDS
     # At most one sequence is chosen, and it writes the entry. The queries' count tells of an idle slot.
     tl.store(entry, _pick(q_count, chosen))
-    each = entry + sequence * 0
-    tl.store(each + 1, sequence, chosen)
-    tl.store(each + 2, q_start, chosen)
-    tl.store(each + 3, index - starts, chosen)
-    tl.store(each + 4, splits, chosen)
+    entries = entry + sequence * 0
+    tl.store(entries + 1, sequence, chosen)
+    tl.store(entries + 2, q_start, chosen)
+    tl.store(entries + 3, index - starts, chosen)
+    tl.store(entries + 4, splits, chosen)
 
 
 @triton.jit
 def read_plan(plan: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, ...]:
     """The slot's sequence, that sequence's first token and token count, the tile, the split, and how many there are."""
     entry = plan + slot * FIELDS
-    q_count, sequence, q_start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    index, splits = tl.where(q_count > 0, tl.load(entry + 3), 0), tl.where(q_count > 0, tl.load(entry + 4), 1)
+    q_count = tl.load(entry)
+    sequence = tl.load(entry + 1)
+    q_start = tl.load(entry + 2)
+    index = tl.where(q_count > 0, tl.load(entry + 3), 0)
+    splits = tl.where(q_count > 0, tl.load(entry + 4), 1)
     return sequence, q_start, q_count, index // splits, index % splits, splits
 
 

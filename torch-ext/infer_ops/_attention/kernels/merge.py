@@ -3,22 +3,28 @@
 import triton
 import triton.language as tl
 
+from ..._kv.kernels.pages import row_starts
 from ..._runtime.kernels.specs import View
 from .balance import read_plan
 from .common import segments, softmax
-from .common.keys import row_starts
 from .common.softmax import FLOOR, LN_2, LOG2_E, State
 
 
 @triton.jit
 def _weight(lse: tl.tensor, peak: tl.tensor, BASE2: tl.constexpr) -> tl.tensor:
-    return tl.exp2(lse - peak if BASE2 else (lse - peak) * LOG2_E)
+    exponent = lse - peak
+    if not BASE2:
+        exponent *= LOG2_E
+    return tl.exp2(exponent)
 
 
 @triton.jit
 def _finish(peak: tl.tensor, total: tl.tensor, BASE2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     divisor = tl.where(total == 0, 1.0, total)
-    lse = peak + (tl.log2(divisor) if BASE2 else tl.log2(divisor) * LN_2)
+    logarithm = tl.log2(divisor)
+    if not BASE2:
+        logarithm *= LN_2
+    lse = peak + logarithm
     return 1 / divisor, tl.where(total == 0, float("-inf"), lse)
 
 
@@ -29,7 +35,8 @@ def _weighted(rows: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fold(
-    first_state: tl.tuple,  # the addresses of each row's values, and of its LSE
+    outs: tl.tensor,  # the address of each row's values in the first state
+    lses: tl.tensor,  # and of its LSE
     out_step: tl.tensor,
     lse_step: tl.tensor,
     states: tl.tensor,
@@ -40,10 +47,11 @@ def _fold(
     BASE2: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    outs, lses = first_state
+    """The merged rows, and their LSEs."""
     SEGMENTS: tl.constexpr = lses.dtype.element_ty == tl.int64
     acc = tl.zeros([valid.shape[0], column.shape[0]], tl.float32)
-    peak, total = tl.full(valid.shape, FLOOR, tl.float32), tl.zeros(valid.shape, tl.float32)
+    peak = tl.full(valid.shape, FLOOR, tl.float32)
+    total = tl.zeros(valid.shape, tl.float32)
     # While the states are being written, an empty first turn brings this loop's code into the cache.
     for first in range(-STATES if DEPENDENT else 0, states, STATES):
         if DEPENDENT:
@@ -62,13 +70,18 @@ def _fold(
             present = valid[:, None] & (state >= 0) & (state < states)
             starts = outs[:, None] + state * out_step
             block = tl.load(starts[:, :, None] + column[None, None, :], present[:, :, None] & (column < DIM), 0.0)
-            levels = tl.load(lses[:, None] + state * lse_step, present, float("-inf")).to(tl.float32)
-            new_peak = tl.maximum(peak, tl.max(levels, 1))
-            weights, decay = _weight(levels, new_peak[:, None], BASE2), _weight(peak, new_peak, BASE2)
+            state_lses = tl.load(lses[:, None] + state * lse_step, present, float("-inf")).to(tl.float32)
+            new_peak = tl.maximum(peak, tl.max(state_lses, 1))
+            weights = _weight(state_lses, new_peak[:, None], BASE2)
+            decay = _weight(peak, new_peak, BASE2)
             acc = _weighted(acc, decay[:, None]) + tl.sum(_weighted(block, weights[:, :, None]), 1)
-            peak, total = new_peak, total * decay + tl.sum(weights, 1)
-    normaliser, level = softmax.finish(peak, total) if SEGMENTS else _finish(peak, total, BASE2)
-    return acc * normaliser[:, None], level
+            peak = new_peak
+            total = total * decay + tl.sum(weights, 1)
+    if SEGMENTS:
+        normaliser, merged_lse = softmax.finish(peak, total)
+    else:
+        normaliser, merged_lse = _finish(peak, total, BASE2)
+    return acc * normaliser[:, None], merged_lse
 
 
 @triton.jit(do_not_specialize=["row_count"], do_not_specialize_on_alignment=["lse", "a_lse", "b_lse", "keep"])
@@ -88,7 +101,9 @@ def merge_pair(
 ) -> None:
     """`out` may be `a`. Tokens whose `keep` is 0 are not written."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, head, zero = row // HEADS, row % HEADS, tl.full([], 0, tl.int32)
+    token = row // HEADS
+    head = row % HEADS
+    zero = tl.full([], 0, tl.int32)
     column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     valid = row < row_count
     if keep is not None:
@@ -96,15 +111,16 @@ def merge_pair(
     inside = valid & (column < DIM)
     a_rows = tl.load(row_starts(a, zero, token, head) + column, inside, 0.0)
     b_rows = tl.load(row_starts(b, zero, token, head) + column, inside, 0.0)
-    a_level = tl.load(a_lse + row, valid, 0.0).to(tl.float32)
-    b_level = tl.load(b_lse + row, valid, 0.0).to(tl.float32)
-    peak = tl.maximum(tl.maximum(a_level, b_level), FLOOR)
-    a_weight, b_weight = _weight(a_level, peak, BASE2), _weight(b_level, peak, BASE2)
-    normaliser, level = _finish(peak, a_weight + b_weight, BASE2)
+    a_row_lse = tl.load(a_lse + row, valid, 0.0).to(tl.float32)
+    b_row_lse = tl.load(b_lse + row, valid, 0.0).to(tl.float32)
+    peak = tl.maximum(tl.maximum(a_row_lse, b_row_lse), FLOOR)
+    a_weight = _weight(a_row_lse, peak, BASE2)
+    b_weight = _weight(b_row_lse, peak, BASE2)
+    normaliser, merged_lse = _finish(peak, a_weight + b_weight, BASE2)
     merged = _weighted(a_rows, a_weight * normaliser) + _weighted(b_rows, b_weight * normaliser)
     tl.store(row_starts(out, zero, token, head) + column, merged, inside)
     tl.debug_barrier()  # in place, every thread must have read the old LSE
-    tl.store(lse + row, level, valid)
+    tl.store(lse + row, merged_lse, valid)
 
 
 @triton.jit(
@@ -135,18 +151,21 @@ def merge_stack(
     """Works on blocks `[ROWS, STATES, COLUMNS]`, so that a few rows with many states still fill the card."""
     BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
     row = tl.program_id(0) // BLOCKS * ROWS + tl.arange(0, ROWS)
-    token, head = row // HEADS, row % HEADS
+    token = row // HEADS
+    head = row % HEADS
     column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     valid = row < row_count
     if cu_seqlens is not None:
         valid &= (token >= tl.load(cu_seqlens)) & (token < tl.load(cu_seqlens + batch))
-    levels = lses + token.to(tl.int64) * lses_token + head.to(tl.int64) * lses_head
-    first = row_starts(outs, token * 0, token, head), levels
-    merged, level = _fold(first, outs.outer, lses_state, states, valid, column, DIM, STATES, BASE2, DEPENDENT)
+    first_lses = lses + token.to(tl.int64) * lses_token + head.to(tl.int64) * lses_head
+    first_outs = row_starts(outs, token * 0, token, head)
+    merged, merged_lse = _fold(
+        first_outs, first_lses, outs.outer, lses_state, states, valid, column, DIM, STATES, BASE2, DEPENDENT
+    )
     target = row_starts(out, token // tokens, token % tokens, head)
     tl.store(target[:, None] + column[None, :], merged, valid[:, None] & (column < DIM))
     if lse is not None:
-        tl.store(lse + row, level, valid & (tl.program_id(0) % BLOCKS == 0))
+        tl.store(lse + row, merged_lse, valid & (tl.program_id(0) % BLOCKS == 0))
 
 
 @triton.jit(do_not_specialize=["tokens", "row_blocks"], do_not_specialize_on_alignment=["lse"])
@@ -170,21 +189,30 @@ def merge_planned(
     """The programs of a tile's first slot merge its splits, if it has several."""
     BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
     KV_HEADS: tl.constexpr = HEADS // GROUP
-    program, column = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
-    own_row, program = program % row_blocks * ROWS + tl.arange(0, ROWS), program // row_blocks
+    program = tl.program_id(0) // BLOCKS
+    column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    own_row = program % row_blocks * ROWS + tl.arange(0, ROWS)
+    program = program // row_blocks
     sequence, q_start, q_count, tile, split, splits = read_plan(plan, program // KV_HEADS)
     if (split == 0) & (splits > 1):
         row = tile * TILE + own_row
-        token, head, valid = q_start + row // GROUP, program % KV_HEADS * GROUP + row % GROUP, row // GROUP < q_count
+        token = q_start + row // GROUP
+        head = program % KV_HEADS * GROUP + row % GROUP
+        valid = row // GROUP < q_count
         place = program.to(tl.int64) * TILE + own_row
-        first, step = (outs + place * DIM, lses + place), KV_HEADS * TILE
-        merged, level = _fold(first, step * DIM, step, splits, valid, column, DIM, STATES, False, DEPENDENT)
-        outer = tl.where(tokens > 0, sequence, 0)
-        tl.store(
-            row_starts(out, outer, token, head)[:, None] + column[None, :], merged, valid[:, None] & (column < DIM)
+        first_outs = outs + place * DIM
+        first_lses = lses + place
+        step = KV_HEADS * TILE
+        merged, merged_lse = _fold(
+            first_outs, first_lses, step * DIM, step, splits, valid, column, DIM, STATES, False, DEPENDENT
         )
+        outer = tl.where(tokens > 0, sequence, 0)
+        target = row_starts(out, outer, token, head)
+        tl.store(target[:, None] + column[None, :], merged, valid[:, None] & (column < DIM))
         if lse is not None:
-            tl.store(lse + (outer * tokens + token) * HEADS + head, level, valid & (tl.program_id(0) % BLOCKS == 0))
+            tl.store(
+                lse + (outer * tokens + token) * HEADS + head, merged_lse, valid & (tl.program_id(0) % BLOCKS == 0)
+            )
     elif DEPENDENT:
         if tl.program_id(0) == 0:
             tl.extra.cuda.gdc_wait()  # or this kernel might end before the one that it follows

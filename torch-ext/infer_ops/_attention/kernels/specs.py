@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from ..._runtime.kernels.specs import Constant, Fp8
+from ..._kv.kernels.specs import Fp8
+from ..._runtime.kernels.specs import Constant
 
 MAX_TREE_TOKENS = 64  # the bits of a word
 HIDDEN_BIAS = -1e30  # an additive mask hides its key at or below this, or at the least value of its dtype
-LATENT_DIMS = 576, 512  # see hopper/latent.py
-SHORT_SEGMENT, LONG_SEGMENT, LONG_SEGMENTS_FROM = 512, 2048, 8192  # see attention/segments.py
+LATENT_QK_DIM = 576  # see latent/kernel.py
+LATENT_V_DIM = 512
+SHORT_SEGMENT = 512
+LONG_SEGMENT = 2048
+LONG_SEGMENTS_FROM = 8192  # see common/segments.py
 TMA_SPAN = 2**30  # see hopper/transfers.py
-PLAN_FIELDS, PLAN_SEQUENCES = 5, 1024  # see attention/balance.py
+PLAN_FIELDS = 5
+PLAN_SEQUENCES = 1024  # see balance.py
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,7 @@ class Features(Constant):
     upcast: bool  # multiply in fp32: the interpreter gets bf16 products wrong
     k_scale_run: int  # query heads for each entry of the scale
     v_scale_run: int
-    softcap: bool
-    xai: bool
-    alibi: bool
-    alibi_signed: bool
+    scoring: Constant  # for each optional field of `Scoring`, whether it is set
     tree: bool
     flat_mask: bool
     mask_bits: bool

@@ -1,39 +1,57 @@
-"""Decides whether Hopper's kernel for latent KV serves a `Problem`, and launches it."""
+"""Decides whether Hopper's kernel for latent KV fits a call, and launches it."""
 
+from ..._kv import pages
 from ..._runtime import driver
 from ..._runtime.card import Card
-from ..._runtime.driver import stride, view
-from ..call import Problem
-from ..kernels.specs import LATENT_DIMS
-from . import hopper, splits, tuning
+from ..._runtime.driver import optional_view, view
+from ..call import AttentionCall
+from ..kernels.specs import LATENT_QK_DIM, LATENT_V_DIM
+from . import arguments, hopper, splits, tuning
+
+HEADS = tuning.Heads(LATENT_QK_DIM, LATENT_V_DIM, itemsize=2, fp8=False, masked=False, v_in_k=True)
 
 
-def serves(problem: Problem, card: Card) -> bool:
-    p = problem
+def fits(call: AttentionCall, card: Card) -> bool:
+    kv = call.kv
     return (
         card.arch == 90
-        and (p.q.shape[3], p.v.shape[3]) == LATENT_DIMS
-        and p.k.shape[2] == 1
-        and p.values_in_keys
-        and hopper.is_plain(p)
-        and not (p.softcap or p.sinks is not None or p.carry is not None)
-        and hopper.can_gather(p.q, p.k, p.fresh_k)
+        and call.queries.dim == LATENT_QK_DIM
+        and kv.v_dim == LATENT_V_DIM
+        and kv.heads == 1
+        and kv.values_in_keys
+        and hopper.is_16_bit(call)
+        and hopper.can_gather(call.queries.q, kv.k, kv.fresh_k)
         and hopper.is_available()
     )
 
 
-def attend(problem: Problem, card: Card) -> None:
+def attend(call: AttentionCall, card: Card) -> None:
     from ..kernels.latent.kernel import attend as kernel
 
-    p, (_, tokens, heads, _), (pages, page_size, _, _) = problem, problem.q.shape, problem.k.shape
-    tiles = tuning.attention_tiles(card, hopper.ROWS, tuning.Heads(*LATENT_DIMS, 2, False, False, True))
-    parts = splits.prepare(p, card, tiles, latent=True)
+    q = call.queries.q
+    kv = call.kv
+    tiles = tuning.attention_tiles(card, hopper.ROWS, HEADS)
+    split = splits.prepare(call, card, tiles, latent=True)
     driver.launch(
-        kernel, parts.slots * parts.per_slot, p.q.device,
-        view(p.q), view(p.out), view(p.k), None if p.fresh_k is None else view(p.fresh_k),
-        p.lse, parts.out, parts.lse, parts.per_slot, parts.plan, p.batch, tokens, p.capacity,
-        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
-        pages, p.left, p.right, p.scale, heads, 0 if p.page_table is None else max(page_size, 1), p.clear_padding,
-        p.batch_invariant, num_warps=8, enable_fp_fusion=not p.batch_invariant, **parts.options,
-    )  # fmt: skip
-    splits.finish(p, parts, True)
+        kernel,
+        split.slots * split.per_slot,
+        q.device,
+        q=view(q),
+        out=view(call.outputs.out),
+        k=view(kv.k),
+        fresh=optional_view(kv.fresh_k),
+        lse=call.outputs.lse,
+        **split.arguments(card),
+        **arguments.lengths(call),
+        **arguments.pages(call),
+        left=call.visibility.left,
+        right=call.visibility.right,
+        scale=call.scoring.scale,
+        HEADS=call.queries.heads,
+        PAGE_SIZE=pages.page_size(kv.k, kv.page_table),
+        CLEAR_PADDING=call.outputs.clear_padding,
+        INVARIANT=call.tuning.batch_invariant,
+        num_warps=8,
+        enable_fp_fusion=not call.tuning.batch_invariant,
+    )
+    splits.finish(call, split, card.dependent_launch)

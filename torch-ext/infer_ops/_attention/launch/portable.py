@@ -1,141 +1,233 @@
-"""Chooses an attention kernel for a `Problem`, and launches the portable one."""
+"""Launches the portable attention kernel.
 
-import math
+A new field of `Scoring` reaches the kernel with no edit here. Whether it is set is `FEATURES.scoring.<name>`. A float
+is `numbers.<name>`. An integer or a tensor is an argument of its own under its name, which the kernel must then take:
+inside a tuple, Triton would compile a variant for an integer's value, and replay would keep a tensor's old address.
+"""
+
+import collections
+import dataclasses
+import functools
 from typing import Any
 
 import torch
 
+from ..._kv import pages
+from ..._kv.formats import fp8
 from ..._runtime import driver
 from ..._runtime.card import Card
-from ..._runtime.driver import stride, view
-from ..._runtime.kernels.specs import Fp8
+from ..._runtime.driver import optional_view, stride, view
+from ..._runtime.kernels.specs import Constant
 from ..._runtime.sizes import ceil_div
-from ..call import UNBOUNDED, Problem, is_prefix
+from ..call import UNBOUNDED, AttentionCall, Scoring, Visibility, is_prefix
 from ..kernels.specs import Features, Part, Tiles
-from . import hopper, latent, splits, tuning
+from . import arguments, splits, tuning
 
-SHORT_ROWS = 32  # queries times the heads in a group
+_OPTIONS = [field for field in dataclasses.fields(Scoring) if field.default is not dataclasses.MISSING]
+_NUMBER_NAMES = [field.name for field in _OPTIONS if field.type is float]
+_ARGUMENT_NAMES = [field.name for field in _OPTIONS if field.type not in (float, bool)]
+
+ScoringNumbers: Any = collections.namedtuple("ScoringNumbers", _NUMBER_NAMES)  # type: ignore[misc]
+ScoringFlags = dataclasses.make_dataclass(
+    "ScoringFlags", [(field.name, bool) for field in _OPTIONS], bases=(Constant,), frozen=True
+)
+
+# Looking a frozen record up takes less host time than making it.
+_make_flags = functools.cache(ScoringFlags)
+_make_features = functools.cache(Features)
+_make_part = functools.cache(Part)
+
+_NO_MASK = {
+    "mask": None,
+    "mask_starts": None,
+    "mask_offsets": None,
+    "mask_sequence_stride": 0,
+    "mask_head_stride": 0,
+    "mask_query_stride": 0,
+    "mask_key_stride": 0,
+    "mask_height": 0,
+    "mask_width": 0,
+}
 
 
-def attend(problem: Problem) -> None:
-    card = driver.card(problem.q.device)
-    driver.mark_written(problem.out)
-    if problem.batch == 0:
-        _clear(problem)
-    elif latent.serves(problem, card):
-        latent.attend(problem, card)
-    elif not hopper.serves(problem, card):
-        _attend_within_limits(problem, card)
-    elif problem.cu_seqlens_q is None or not splits.can_plan(problem):
-        hopper.attend(problem, card)
-    else:
-        # Decode and verification among the prefills would each take a whole tile for every head.
-        few = max(SHORT_ROWS * problem.k.shape[2] // problem.q.shape[2], 1)
-        hopper.attend(problem, card, few + 1)
-        _attend_within_limits(problem, card, few)
-
-
-def _attend_within_limits(problem: Problem, card: Card, most_queries: int = UNBOUNDED) -> None:
-    """Shared memory is estimated. If this compiler needs more for this mix of options, smaller tiles are tried."""
+def attend(call: AttentionCall, card: Card, most_queries: int = UNBOUNDED) -> None:
+    """Sequences with more than `most_queries` are left out."""
     from triton import OutOfResources
 
     try:
-        _attend_portable(problem, card, _choose_tiles(problem, card, most_queries, False), most_queries)
+        _launch(call, card, _choose_tiles(call, card, most_queries, frugal=False), most_queries)
     except OutOfResources:
-        _attend_portable(problem, card, _choose_tiles(problem, card, most_queries, True), most_queries)
+        # Shared memory is only estimated, and this compiler needs more for this mix of options.
+        _launch(call, card, _choose_tiles(call, card, most_queries, frugal=True), most_queries)
 
 
-def _choose_tiles(problem: Problem, card: Card, most_queries: int, frugal: bool) -> Tiles:
-    p = problem
-    (outer, tokens, heads, qk_dim), (_, _, kv_heads, v_dim) = p.q.shape, p.v.shape
-    group = heads // kv_heads
-    rows = tuning.tile_rows(ceil_div(outer * tokens * group, p.batch) if most_queries == UNBOUNDED else group)
-    fp8, masked = p.k.element_size() == 1, p.mask is not None
-    kind = tuning.Heads(qk_dim, v_dim, p.q.element_size(), fp8, masked, p.values_in_keys)
-    if p.batch_invariant:
-        return tuning.invariant_tiles(card, 16 if frugal else rows, kind)
-    return tuning.attention_tiles(card._replace(shared_bytes=card.shared_bytes // 2) if frugal else card, rows, kind)
+def _choose_tiles(call: AttentionCall, card: Card, most_queries: int, frugal: bool) -> Tiles:
+    queries = call.queries
+    kv = call.kv
+    if most_queries == UNBOUNDED:
+        rows = tuning.tile_rows(ceil_div(queries.total_tokens * call.group, queries.batch))
+    else:
+        rows = tuning.tile_rows(call.group)
+    heads = tuning.Heads(
+        qk_dim=queries.dim,
+        v_dim=kv.v_dim,
+        itemsize=queries.q.element_size(),
+        fp8=kv.k.element_size() == 1,
+        masked=call.visibility.mask is not None,
+        v_in_k=kv.values_in_keys,
+    )
+    if call.tuning.batch_invariant:
+        return tuning.invariant_tiles(card, 16 if frugal else rows, heads)
+    if frugal:
+        card = card._replace(shared_bytes=card.shared_bytes // 2)
+    return tuning.attention_tiles(card, rows, heads)
 
 
-def _clear(problem: Problem) -> None:
-    if problem.clear_padding:
-        problem.out.detach().zero_()
-        if problem.lse is not None:
-            problem.lse.detach().fill_(-math.inf)
-
-
-def _attend_portable(problem: Problem, card: Card, tiles: Tiles, most_queries: int) -> None:
+def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) -> None:
     from ..kernels.portable.kernel import attend as kernel
 
-    p = problem
-    tokens, (pages, page_size, kv_heads, v_dim) = p.q.shape[1], p.v.shape
-    masked, has_fresh, is_bf16 = p.mask is not None, p.fresh_k is not None, p.q.dtype == torch.bfloat16
-    parts = splits.prepare(p, card, tiles, most_queries)
+    q = call.queries.q
+    kv = call.kv
+    visibility = call.visibility
+    outputs = call.outputs
+    split = splits.prepare(call, card, tiles, most_queries)
 
-    fp8 = _fp8_as_bytes(p.k.dtype, card)
-    k, v = (p.k, p.v) if fp8 is None else (p.k.view(torch.uint8), p.v.view(torch.uint8))
-    reusable = tiles.qk_main == tiles.v_block == v_dim
-    cached = Part(
-        tiles.keys, 0 if p.page_table is None else page_size, fp8, is_bf16 and k.element_size() == 1,
-        reusable and is_prefix(p.v, p.k), masked and p.mask_cached,
-    )  # fmt: skip
-    fresh = None
-    if has_fresh and not p.skip_fresh:
-        fresh = Part(tuning.fresh_keys(tiles), 0, None, False, reusable and is_prefix(p.fresh_v, p.fresh_k), masked)
-    features = _features(p, card.interpreted and is_bf16, card)
+    byte_format = fp8.format_to_decode(kv.k.dtype, card)
+    k = kv.k
+    v = kv.v
+    if byte_format is not None:
+        k = k.view(torch.uint8)
+        v = v.view(torch.uint8)
+    options = {}
+    if tiles.registers:
+        options["maxnreg"] = tiles.registers
+
+    programs_per_split = kv.heads * ceil_div(kv.v_dim, tiles.v_block)
     driver.launch(
-        kernel, parts.slots * parts.per_slot * kv_heads * ceil_div(v_dim, tiles.v_block), p.q.device,
-        view(p.q), view(p.out), view(k), view(v),
-        *(x if x is None else view(x) for x in (p.fresh_k, p.fresh_v, p.carry)), p.carry_lse,
-        p.lse, parts.out, parts.lse, parts.per_slot, parts.plan, p.batch, tokens, p.capacity,
-        p.cu_seqlens_q, p.cu_seqlens_k, p.kv_starts, p.kv_lens, p.page_table, stride(p.page_table, 0),
-        pages, p.left, p.right, p.scale, p.k_factor, p.v_factor, p.k_scale, p.v_scale, p.softcap, p.xai_length,
-        p.sinks, p.alibi_slopes, stride(p.alibi_slopes, 0), p.boundaries, p.tree_mask, *_mask_arguments(p),
-        None if p.skip_cached else cached, fresh, has_fresh, tiles, features,
-        num_warps=tiles.warps, enable_fp_fusion=not p.batch_invariant, **parts.options,
-        **({"maxnreg": tiles.registers} if tiles.registers else {}),
-    )  # fmt: skip
-    splits.finish(p, parts, features.dependent_launch)
+        kernel,
+        split.slots * split.per_slot * programs_per_split,
+        q.device,
+        q=view(q),
+        out=view(outputs.out),
+        k=view(k),
+        v=view(v),
+        fresh_k=optional_view(kv.fresh_k),
+        fresh_v=optional_view(kv.fresh_v),
+        carry=optional_view(outputs.carry),
+        carry_lse=outputs.carry_lse,
+        lse=outputs.lse,
+        **split.arguments(card),
+        **arguments.lengths(call),
+        **arguments.pages(call),
+        left=visibility.left,
+        right=visibility.right,
+        k_factor=kv.k_factor,
+        v_factor=kv.v_factor,
+        k_scale=kv.k_scale,
+        v_scale=kv.v_scale,
+        **_scoring_arguments(call.scoring),
+        boundaries=visibility.boundaries,
+        tree_mask=visibility.tree_mask,
+        **_mask_arguments(visibility),
+        CACHED=_cached_part(call, tiles, byte_format),
+        FRESH=_fresh_part(call, tiles),
+        HAS_FRESH=kv.fresh_k is not None,
+        TILES=tiles,
+        FEATURES=_features(call, card),
+        num_warps=tiles.warps,
+        enable_fp_fusion=not call.tuning.batch_invariant,
+        **options,
+    )
+    splits.finish(call, split, card.dependent_launch)
 
 
-def _features(problem: Problem, upcast: bool, card: Card) -> Features:
-    heads, alibi = problem.q.shape[2], problem.alibi_slopes is not None
-    return Features(
+def _cached_part(call: AttentionCall, tiles: Tiles, byte_format: fp8.Fp8 | None) -> Part | None:
+    if call.visibility.skip_cached:
+        return None
+    kv = call.kv
+    return _make_part(
+        keys=tiles.keys,
+        page_size=pages.page_size(kv.k, kv.page_table),
+        fp8=byte_format,
+        narrow=call.queries.q.dtype == torch.bfloat16 and kv.k.element_size() == 1,
+        v_in_k=tiles.qk_main == tiles.v_block == kv.v_dim and is_prefix(kv.v, kv.k),
+        masked=call.visibility.mask is not None and call.visibility.mask_cached,
+    )
+
+
+def _fresh_part(call: AttentionCall, tiles: Tiles) -> Part | None:
+    kv = call.kv
+    if kv.fresh_k is None or call.visibility.skip_fresh:
+        return None
+    return _make_part(
+        keys=tuning.fresh_keys(tiles),
+        page_size=0,
+        fp8=None,
+        narrow=False,
+        v_in_k=tiles.qk_main == tiles.v_block == kv.v_dim and is_prefix(kv.fresh_v, kv.fresh_k),
+        masked=call.visibility.mask is not None,
+    )
+
+
+def _features(call: AttentionCall, card: Card) -> Features:
+    heads = call.queries.heads
+    kv = call.kv
+    visibility = call.visibility
+    return _make_features(
         heads=heads,
-        group=heads // problem.k.shape[2],
-        qk_dim=problem.q.shape[3],
-        v_dim=problem.v.shape[3],
-        upcast=upcast,
-        k_scale_run=1 if problem.k_scale is None else heads // len(problem.k_scale),
-        v_scale_run=1 if problem.v_scale is None else heads // len(problem.v_scale),
-        softcap=problem.softcap > 0,
-        xai=problem.xai_length > 0,
-        alibi=alibi,
-        alibi_signed=alibi and problem.alibi_signed,
-        tree=problem.tree_mask is not None,
-        flat_mask=problem.mask is not None and problem.mask.dim() == 1,
-        mask_bits=problem.mask_bits,
-        clear_padding=problem.clear_padding,
-        carry=problem.carry is not None,
-        invariant=problem.batch_invariant,
+        group=call.group,
+        qk_dim=call.queries.dim,
+        v_dim=kv.v_dim,
+        upcast=card.interpreted and call.queries.q.dtype == torch.bfloat16,
+        k_scale_run=1 if kv.k_scale is None else heads // len(kv.k_scale),
+        v_scale_run=1 if kv.v_scale is None else heads // len(kv.v_scale),
+        scoring=_scoring_flags(call.scoring),
+        tree=visibility.tree_mask is not None,
+        flat_mask=visibility.mask is not None and visibility.mask.dim() == 1,
+        mask_bits=visibility.mask_bits,
+        clear_padding=call.outputs.clear_padding,
+        carry=call.outputs.carry is not None,
+        invariant=call.tuning.batch_invariant,
         dependent_launch=card.dependent_launch,
     )
 
 
-def _mask_arguments(problem: Problem) -> tuple[Any, ...]:
-    mask = problem.mask
+def _scoring_flags(scoring: Scoring) -> Constant:
+    flags = []
+    for field in _OPTIONS:
+        value = getattr(scoring, field.name)
+        flags.append(value is not None if field.default is None else value != field.default)
+    return _make_flags(*flags)
+
+
+def _scoring_arguments(scoring: Scoring) -> dict[str, Any]:
+    found = {name: getattr(scoring, name) for name in _ARGUMENT_NAMES}
+    found["numbers"] = ScoringNumbers(*[float(getattr(scoring, name)) for name in _NUMBER_NAMES])
+    found["scale"] = scoring.scale
+    found["slopes_stride"] = stride(scoring.alibi_slopes, 0)
+    return found
+
+
+def _mask_arguments(visibility: Visibility) -> dict[str, Any]:
+    mask = visibility.mask
     if mask is None:
-        return None, None, None, 0, 0, 0, 0, 0, 0
+        return _NO_MASK
     data = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
     if mask.dim() == 1:
-        size = len(mask) * (8 if problem.mask_bits else 1)
-        return data, problem.mask_starts, problem.mask_offsets, 0, 0, 0, 1, 0, size
-    extent = (UNBOUNDED if size == 1 else size for size in mask.shape[2:])
-    return data, None, None, *(stride(mask, dim) for dim in range(4)), *extent
-
-
-def _fp8_as_bytes(dtype: torch.dtype, card: Card) -> Fp8 | None:
-    """The format, if the kernel has to decode it: only NVIDIA's cards from sm_89 on convert their two natively."""
-    if card.arch >= 89 and dtype != torch.float8_e4m3fnuz:
-        return None
-    return driver.FP8_FORMATS.get(dtype)
+        return _NO_MASK | {
+            "mask": data,
+            "mask_starts": visibility.mask_starts,
+            "mask_offsets": visibility.mask_offsets,
+            "mask_key_stride": 1,
+            "mask_width": visibility.flat_mask_size,
+        }
+    _, _, height, width = mask.shape
+    return _NO_MASK | {
+        "mask": data,
+        "mask_sequence_stride": stride(mask, 0),
+        "mask_head_stride": stride(mask, 1),
+        "mask_query_stride": stride(mask, 2),
+        "mask_key_stride": stride(mask, 3),
+        "mask_height": UNBOUNDED if height == 1 else height,  # a size of 1 broadcasts
+        "mask_width": UNBOUNDED if width == 1 else width,
+    }

@@ -8,7 +8,7 @@ from ..._runtime.card import Card
 from ..._runtime.sizes import ceil_div, power_of_two
 from ..kernels.specs import LONG_SEGMENT, LONG_SEGMENTS_FROM, SHORT_SEGMENT, Tiles
 
-HOPPER_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)  # of the keys and the values
+HOPPER_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
 MAX_SPLITS = 256
 MIN_SPLIT_KEYS = 128
 MERGE_COST_KEYS = 256  # a merge takes about as long as a program needs for this many keys
@@ -39,32 +39,35 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
     qk_dim, v_dim, itemsize, fp8, masked, v_in_k = heads
     qk_main, qk_rest = _cover(qk_dim)
     v_block = max(power_of_two(v_dim), 16) if v_dim <= 512 else 256
-    keys, lookahead = 64, 2
+    keys = 64
+    lookahead = 2
     # The accumulator must fit in registers, and fp32 products do not run on tensor cores.
     if itemsize == 4:
-        rows, keys, lookahead = (min(rows, 32), 32, 1) if max(qk_main, v_block) <= 64 else (16, 16, 1)
+        is_narrow = max(qk_main, v_block) <= 64
+        rows = min(rows, 32) if is_narrow else 16
+        keys = 32 if is_narrow else 16
+        lookahead = 1
     elif max(qk_main, v_block) > 256:
         rows = min(rows, 64 if card.arch == 90 else 32)
     elif rows <= 32:
         # Few rows wait on memory. Several small programs on a core hide that better than one with a deep pipeline.
-        keys, lookahead = 4 * rows, 1 + fp8
+        keys = 4 * rows
+        lookahead = 2 if fp8 else 1
     keys = most_keys or keys
     if 90 <= card.arch < 120 and rows >= 64 and min(qk_main, qk_rest or 64, v_block) < 64:
         # ptxas 12.8 miscompiles wgmma on blocks that take turns in one buffer with different swizzles, and tcgen05
         # describes its blocks alike. They have the same swizzle if they are equally wide, or all at least 64 columns.
         least = min(max(power_of_two(qk_dim), v_block), 64)
-        qk_main, qk_rest, v_block = *_cover(ceil_div(qk_dim, least) * least), max(v_block, least)
+        qk_main, qk_rest = _cover(ceil_div(qk_dim, least) * least)
+        v_block = max(v_block, least)
     if 100 <= card.arch < 120 and qk_rest:
         rows = min(rows, 32)  # Triton is reported to miscompile two tcgen05 products into one accumulator
 
     while True:
-        # Asynchronous products read their block from shared memory, so it stays there one round longer.
-        buffers = max(1, lookahead + (card.arch >= 90 and rows >= 64))
-        width = qk_main + qk_rest + (0 if v_in_k and v_block == qk_main else v_block)
-        # Few rows convert fp8 in registers. Others may put the converted block back into shared memory.
-        blocks = ceil_div(buffers, 2) if fp8 and rows <= 32 and card.arch >= 89 else buffers
-        staged = rows * (qk_main + qk_rest) + keys * (blocks * width + rows + masked * v_block)
-        size = max(itemsize * staged + masked * 4 * buffers * rows * keys, 4 * rows * v_block) + 2048
+        width = qk_main + qk_rest  # the columns that are loaded for each key
+        if not (v_in_k and v_block == qk_main):
+            width += v_block
+        size = _shared_bytes(card, heads, rows, keys, qk_main + qk_rest, v_block, width, lookahead)
         if size <= card.shared_bytes:
             break
         if lookahead > 1:
@@ -85,17 +88,56 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
     warps = 8 if rows * v_block > 8192 or (v_block > 256 and keys > 32) else 4
     # Four of the smallest programs fit a core's shared memory, and must then fit its registers too.
     is_small = card.arch and itemsize == 2 and rows == 16 and keys <= 64 and width <= 256 and not masked
-    return Tiles(rows, keys, qk_main, qk_rest, v_block, warps, 128 if is_small else None, lookahead, rows >= 64, size)
+    return Tiles(
+        rows=rows,
+        keys=keys,
+        qk_main=qk_main,
+        qk_rest=qk_rest,
+        v_block=v_block,
+        warps=warps,
+        registers=128 if is_small else None,
+        lookahead=lookahead,
+        interior=rows >= 64,
+        shared_bytes=size,
+    )
+
+
+def _shared_bytes(
+    card: Card, heads: Heads, rows: int, keys: int, qk_width: int, v_block: int, width: int, lookahead: int
+) -> int:
+    """An upper estimate of what a program needs."""
+    buffers = max(lookahead, 1)
+    if card.arch >= 90 and rows >= 64:
+        buffers = lookahead + 1  # asynchronous products read their block from shared memory, so it stays a round longer
+    # Few rows convert fp8 in registers. Others may put the converted block back into shared memory.
+    blocks = buffers
+    if heads.fp8 and rows <= 32 and card.arch >= 89:
+        blocks = ceil_div(buffers, 2)
+
+    loop_bytes = heads.itemsize * (rows * qk_width + keys * (blocks * width + rows))
+    if heads.masked:
+        loop_bytes += heads.itemsize * keys * v_block + 4 * buffers * rows * keys
+    result_bytes = 4 * rows * v_block
+    return max(loop_bytes, result_bytes) + 2048
 
 
 @functools.cache
 def invariant_tiles(card: Card, rows: int, heads: Heads) -> Tiles:
     """Tiles whose block of keys, and whose products' rounding, do not depend on `rows`."""
     is_plain = heads.itemsize == 2 and not heads.fp8
-    like_hopper = card.arch == 90 and is_plain and not heads.masked and heads[:2] in HOPPER_DIMS
-    keys = attention_tiles(card, 16, heads._replace(v_in_k=False), like_hopper * hopper_keys(heads.v_dim)).keys
+    most_keys = 0
+    if card.arch == 90 and is_plain and not heads.masked and (heads.qk_dim, heads.v_dim) in HOPPER_DIMS:
+        most_keys = hopper_keys(heads.v_dim)  # Hopper's kernel may take other calls of the same model
+    keys = attention_tiles(card, 16, heads._replace(v_in_k=False), most_keys).keys
+
     # Up to 32 rows, NVIDIA's cards use one instruction for a product. Hopper's other one rounds 16-bit inputs alike.
-    rows = min(rows, 16 if not card.arch else 128 if card.arch <= 90 and is_plain and heads.v_dim <= 256 else 32)
+    if not card.arch:
+        most_rows = 16
+    elif card.arch <= 90 and is_plain and heads.v_dim <= 256:
+        most_rows = 128
+    else:
+        most_rows = 32
+    rows = min(rows, most_rows)
     while (tiles := attention_tiles(card, rows, heads, keys)).keys != keys:
         rows //= 2
     return dataclasses.replace(tiles, interior=False)
@@ -108,19 +150,25 @@ def fresh_keys(tiles: Tiles) -> int:
 
 def resident_programs(card: Card, tiles: Tiles, planned: bool = False) -> int:
     """How many programs it takes to fill the card. Planned ones are uneven, so it takes as many as fit."""
-    each = 8 // tiles.warps if tiles.rows > 16 else 4 if planned and tiles.registers else 3
-    return card.cores * max(1, min(card.shared_bytes // tiles.shared_bytes, each))
+    if tiles.rows > 16:
+        per_core = 8 // tiles.warps
+    elif planned and tiles.registers:
+        per_core = 4
+    else:
+        per_core = 3
+    return card.cores * max(1, min(card.shared_bytes // tiles.shared_bytes, per_core))
 
 
 def segments(keys: int) -> int:
-    long = max(keys - LONG_SEGMENTS_FROM, 0)
-    return ceil_div(keys - long, SHORT_SEGMENT) + ceil_div(long, LONG_SEGMENT)
+    """Into how many segments batch-invariant attention cuts this many keys."""
+    in_long_segments = max(keys - LONG_SEGMENTS_FROM, 0)
+    return ceil_div(keys - in_long_segments, SHORT_SEGMENT) + ceil_div(in_long_segments, LONG_SEGMENT)
 
 
 def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, most: int) -> int:
     """As many splits as run at once, if each has enough keys, and no more than `most`."""
-    limits = resident_programs(card, tiles) // programs, keys // MIN_SPLIT_KEYS, most, MAX_SPLITS
-    splits = max(1, min(limits))
+    at_once = resident_programs(card, tiles) // programs
+    splits = max(1, min(at_once, keys // MIN_SPLIT_KEYS, most, MAX_SPLITS))
     return splits if keys - keys // splits >= MERGE_COST_KEYS else 1
 
 

@@ -5,17 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-
-def merge_pair(
-    out: Tensor, lse: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, keep: Tensor | None, base2: bool
-) -> None:
-    merged, merged_lse = _merge([a, b], torch.stack([a_lse.float(), b_lse.float()]), out, base2)
-    tokens = slice(None) if keep is None else keep
-    out[tokens], lse[tokens] = merged[tokens].to(out.dtype), merged_lse[tokens]
+from .call import PairMerge, StackMerge
 
 
-def merge_stack(out: Tensor, lse: Tensor, outs: Tensor, lses: Tensor, base2: bool) -> None:
-    out[:], lse[:] = _merge(list(outs), lses.float(), out, base2)
+def merge_pair(call: PairMerge) -> None:
+    a, a_lse = call.first_state
+    lses = torch.stack([a_lse.float(), call.b_lse.float()])
+    out, lse = _merge([a, call.b], lses, call.out, call.base2)
+    tokens = slice(None) if call.keep is None else call.keep
+    call.out[tokens] = out[tokens].to(call.out.dtype)
+    call.lse[tokens] = lse[tokens]
+
+
+def merge_stack(call: StackMerge) -> None:
+    out, lse = _merge(list(call.outs), call.lses.float(), call.out, call.base2)
+    call.out.copy_(out)
+    call.lse.copy_(lse)
 
 
 def _merge(outs: list[Tensor], lses: Tensor, like: Tensor, base2: bool) -> tuple[Tensor, Tensor]:

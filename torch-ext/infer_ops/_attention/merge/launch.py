@@ -1,4 +1,4 @@
-"""Launches the merge kernels."""
+"""Launches the merge kernels. `dependent` lets one start while the kernel that writes its states still runs."""
 
 from typing import Any
 
@@ -8,64 +8,133 @@ from torch import Tensor
 from ..._runtime import driver
 from ..._runtime.driver import view
 from ..._runtime.sizes import ceil_div, power_of_two
-from ..call import Problem
+from ..call import AttentionCall
+from .call import PairMerge, StackMerge
 
 
-def merge_pair(
-    out: Tensor, lse: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, keep: Tensor | None, base2: bool
-) -> None:
+def merge_pair(call: PairMerge) -> None:
     from ..kernels.merge import merge_pair as kernel
 
-    driver.mark_written(out, lse)
-    _, heads, dim = out.shape
+    driver.mark_written(call.out, call.lse)
+    tokens, heads, dim = call.out.shape
+    a, a_lse = call.first_state
     rows = max(1, 2048 // power_of_two(dim))
     driver.launch(
-        kernel, ceil_div(lse.numel(), rows), out.device, view(out), lse, view(a), a_lse, view(b), b_lse,
-        None if keep is None else keep.view(torch.uint8), lse.numel(), heads, dim, rows, base2, num_warps=8,
-    )  # fmt: skip
+        kernel,
+        ceil_div(tokens * heads, rows),
+        call.out.device,
+        out=view(call.out),
+        lse=call.lse,
+        a=view(a),
+        a_lse=a_lse,
+        b=view(call.b),
+        b_lse=call.b_lse,
+        keep=None if call.keep is None else call.keep.view(torch.uint8),
+        row_count=tokens * heads,
+        HEADS=heads,
+        DIM=dim,
+        ROWS=rows,
+        BASE2=call.base2,
+        num_warps=8,
+    )
 
 
-def merge_stack(
+def merge_stack(call: StackMerge) -> None:
+    merge_states(call.out, call.lse, call.outs, call.lses, base2=call.base2)
+
+
+def merge_states(
     out: Tensor,
     lse: Tensor | None,
     outs: Tensor,
     lses: Tensor,
-    base2: bool,
+    *,
+    base2: bool = False,
     cu_seqlens: Tensor | None = None,
     dependent: bool = False,
 ) -> None:
-    """`dependent` lets the kernel start while the one before it, which writes the states, still runs."""
+    """With `cu_seqlens`, tokens outside its span are left alone."""
     from ..kernels.merge import merge_stack as kernel
 
     states, tokens, heads, dim = outs.shape
     # Each warp has a row to itself, so that sums over the states need no barrier.
-    rows, state_block, widest = (1, 32, 64) if states > 16 else (4, 8, 128)
-    columns = min(power_of_two(dim), widest)
+    if states > 16:
+        rows = 1
+        state_block = 32
+        columns = min(power_of_two(dim), 64)
+    else:
+        rows = 4
+        state_block = 8
+        columns = min(power_of_two(dim), 128)
+    state_stride, token_stride, head_stride = lses.stride()
     driver.launch(
-        kernel, ceil_div(tokens * heads, rows) * ceil_div(dim, columns), out.device,
-        view(out), lse, view(outs), lses, *lses.stride(), states, tokens * heads, out.shape[-3],
-        cu_seqlens, 0 if cu_seqlens is None else len(cu_seqlens) - 1,
-        heads, dim, rows, state_block, columns, base2, dependent,
+        kernel,
+        ceil_div(tokens * heads, rows) * ceil_div(dim, columns),
+        out.device,
+        out=view(out),
+        lse=lse,
+        outs=view(outs),
+        lses=lses,
+        lses_state=state_stride,
+        lses_token=token_stride,
+        lses_head=head_stride,
+        states=states,
+        row_count=tokens * heads,
+        tokens=out.shape[-3],
+        cu_seqlens=cu_seqlens,
+        batch=0 if cu_seqlens is None else len(cu_seqlens) - 1,
+        HEADS=heads,
+        DIM=dim,
+        ROWS=rows,
+        STATES=state_block,
+        COLUMNS=columns,
+        BASE2=base2,
+        DEPENDENT=dependent,
         **_options(rows, lses, dependent),
-    )  # fmt: skip
+    )
 
 
-def merge_planned(problem: Problem, outs: Tensor, lses: Tensor, plan: Tensor, used_rows: int, dependent: bool) -> None:
+def merge_planned(
+    call: AttentionCall, outs: Tensor, lses: Tensor, plan: Tensor, used_rows: int, dependent: bool
+) -> None:
     """`outs` is `[slots, KV heads, rows of a tile, Dv]`, and no tile has more than `used_rows`."""
     from ..kernels.merge import merge_planned as kernel
 
-    (slots, kv_heads, tile, dim), (_, tokens, heads, _), rows = outs.shape, problem.q.shape, 4
-    state_block, widest = (4, 256) if dim > 256 else (8, 128)
-    columns, row_blocks = min(power_of_two(dim), widest), ceil_div(used_rows, rows)
+    slots, kv_heads, tile_rows, dim = outs.shape
+    rows = 4
+    row_blocks = ceil_div(used_rows, rows)
+    if dim > 256:
+        state_block = 4
+        columns = 256
+    else:
+        state_block = 8
+        columns = min(power_of_two(dim), 128)
     driver.launch(
-        kernel, slots * kv_heads * row_blocks * ceil_div(dim, columns), outs.device,
-        view(problem.out), problem.lse, outs, lses, plan, tokens if problem.cu_seqlens_q is None else 0, row_blocks,
-        heads, heads // kv_heads, dim, tile, rows, state_block, columns, dependent,
+        kernel,
+        slots * kv_heads * row_blocks * ceil_div(dim, columns),
+        outs.device,
+        out=view(call.outputs.out),
+        lse=call.outputs.lse,
+        outs=outs,
+        lses=lses,
+        plan=plan,
+        tokens=0 if call.queries.is_packed else call.queries.tokens,
+        row_blocks=row_blocks,
+        HEADS=call.queries.heads,
+        GROUP=call.group,
+        DIM=dim,
+        TILE=tile_rows,
+        ROWS=rows,
+        STATES=state_block,
+        COLUMNS=columns,
+        DEPENDENT=dependent,
         **_options(rows, lses, dependent),
-    )  # fmt: skip
+    )
 
 
 def _options(warps: int, lses: Tensor, dependent: bool) -> dict[str, Any]:
-    """Packed LSEs are those of segments."""
-    options = {"num_warps": warps, "enable_fp_fusion": lses.dtype != torch.int64}
-    return options | {"launch_pdl": True} if dependent else options
+    is_invariant = lses.dtype == torch.int64  # only segments pack their LSEs into integers
+    options = {"num_warps": warps, "enable_fp_fusion": not is_invariant}
+    if dependent:
+        options["launch_pdl"] = True
+    return options

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..._attention.kernels.common.keys import Source, locate, row_starts
+from ..._kv.kernels.pages import Source, locate, row_starts
 from ..._runtime.kernels.specs import View
 
 
@@ -32,18 +32,22 @@ def compact(
     V_DIM: tl.constexpr,
     SLOTS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    BACK: tl.constexpr,
+    BACK: tl.constexpr,  # copy from `kept_k` and `kept_v` to the first slots of the cache
 ) -> None:
     """Runs from the end, since the keys that were scored last may still be in L2."""
-    program, blocks = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(keep, SLOTS)
-    head, sequence = program % HEADS, program // HEADS // blocks
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    blocks = tl.cdiv(keep, SLOTS)
+    head = program % HEADS
+    sequence = program // HEADS // blocks
     slot = program // HEADS % blocks * SLOTS + tl.arange(0, SLOTS)
     position = tl.load(positions + (sequence.to(tl.int64) * HEADS + head) * keep + slot, slot < keep, -1)
     table = None if page_table is None else page_table + sequence.to(tl.int64) * table_stride
     source = Source(sequence, sequence * 0, head, table, pages)
-    page, place, present = locate(source, slot if BACK else position, position >= 0, PAGE_SIZE)
-    k_rows, kept_k_rows = row_starts(k, page, place, head), row_starts(kept_k, sequence, slot, head)
-    v_rows, kept_v_rows = row_starts(v, page, place, head), row_starts(kept_v, sequence, slot, head)
+    page, offset, present = locate(source, slot if BACK else position, position >= 0, PAGE_SIZE)
+    k_rows = row_starts(k, page, offset, head)
+    kept_k_rows = row_starts(kept_k, sequence, slot, head)
+    v_rows = row_starts(v, page, offset, head)
+    kept_v_rows = row_starts(kept_v, sequence, slot, head)
     if BACK:
         _copy(kept_k_rows, k_rows, present, present, K_DIM)
         _copy(kept_v_rows, v_rows, present, present, V_DIM)

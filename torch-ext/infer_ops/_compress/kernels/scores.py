@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
-from ..._attention.kernels.common import keys
-from ..._attention.kernels.common.keys import Source
-from ..._attention.kernels.common.logits import tanh
+from ..._attention.kernels.common import reach
+from ..._attention.kernels.common.logits import soft_cap
 from ..._attention.kernels.common.sequences import find_keys
 from ..._attention.kernels.common.softmax import LOG2_E
+from ..._kv.kernels.pages import Source, load_rows, locate, row_starts
 from ..._runtime.kernels.specs import View
 
-_INTEGERS = "table_stride pages width".split()
-_POINTERS = "page_table kv_starts kv_lens".split()
+_INTEGERS = ["table_stride", "pages", "width"]
+_POINTERS = ["page_table", "kv_starts", "kv_lens"]
 
 
 @triton.jit
@@ -29,15 +29,17 @@ def _load(
     """The program's keys, zero where absent, and where they are."""
     FP8: tl.constexpr = SPEC.fp8
     blocks = tl.cdiv(width, SPEC.keys)
-    head, block = tl.program_id(0) % SPEC.heads, tl.program_id(0) // SPEC.heads % blocks
+    head = tl.program_id(0) % SPEC.heads
+    block = tl.program_id(0) // SPEC.heads % blocks
     sequence = tl.program_id(0) // SPEC.heads // blocks
     start, count = find_keys(sequence, None, kv_starts, kv_lens, width)
     key = block * SPEC.keys + tl.arange(0, SPEC.keys)
     present = (key >= start) & (key < start + count)
     table = None if page_table is None else page_table + sequence.to(tl.int64) * table_stride
-    page, place, readable = keys.locate(Source(sequence, start * 0, head, table, pages), key, present, SPEC.page_size)
-    starts = keys.row_starts(k, page, place, head)
-    rows = keys.load_rows(starts, readable, 0, SPEC.columns, SPEC.dim, SPEC.columns == SPEC.dim, FP8, DTYPE)
+    source = Source(sequence, start * 0, head, table, pages)
+    page, offset, readable = locate(source, key, present, SPEC.page_size)
+    starts = row_starts(k, page, offset, head)
+    rows = load_rows(starts, readable, 0, SPEC.columns, SPEC.dim, SPEC.columns == SPEC.dim, FP8, DTYPE)
     return rows, present, sequence, head, block, key, start + count
 
 
@@ -59,7 +61,8 @@ def geometry(
     rows, present, sequence, head, block, key, _ = _load(
         k, page_table, table_stride, pages, kv_starts, kv_lens, width, tl.float32, SPEC
     )
-    row, column = sequence.to(tl.int64) * SPEC.heads + head, tl.arange(0, SPEC.columns)
+    row = sequence.to(tl.int64) * SPEC.heads + head
+    column = tl.arange(0, SPEC.columns)
     norm = tl.sqrt(tl.sum(rows * rows, 1))
     if SUM:
         at = (row * tl.cdiv(width, SPEC.keys) + block) * SPEC.columns
@@ -67,7 +70,8 @@ def geometry(
     else:
         score = norm
         if anchor is not None:
-            score = tl.sum(rows * tl.load(anchor + row * SPEC.columns + column)[None, :], 1) / tl.maximum(norm, 1e-12)
+            direction = tl.load(anchor + row * SPEC.columns + column)
+            score = tl.sum(rows * direction[None, :], 1) / tl.maximum(norm, 1e-12)
         tl.store(out + row * width + key, tl.where(present, -score, float("-inf")), key < width)
 
 
@@ -102,22 +106,26 @@ def mass(
         k, page_table, table_stride, pages, kv_starts, kv_lens, width, DTYPE, SPEC
     )
     prefix = end - tokens
-    first = tl.minimum(tl.maximum(block * SPEC.keys - prefix - right, 0), tokens)
-    after = tl.maximum(tl.minimum(block * SPEC.keys + SPEC.keys - prefix, tokens - left) + left, 0)
+    # The queries `first .. after - 1` see the block. Seen from a key, the reach is mirrored.
+    first = tl.minimum(tl.maximum(reach.first_key(block * SPEC.keys - prefix, right), 0), tokens)
+    block_end = tl.minimum(block * SPEC.keys + SPEC.keys - prefix, tokens - left)
+    after = tl.maximum(reach.last_key(block_end, left), 0)
     after = tl.where(block * SPEC.keys < end, after, 0)
     sums = tl.zeros([ROWS, ROWS], tl.float32)
     for start in range(first * GROUP, after * GROUP, ROWS):
         pair = start + tl.arange(0, ROWS)
-        token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
-        starts, valid = keys.row_starts(q, sequence, token, head), token < tokens
-        queries = keys.load_rows(starts, valid, 0, SPEC.columns, SPEC.dim, SPEC.columns == SPEC.dim, None, DTYPE)
+        token = pair // GROUP
+        head = kv_head * GROUP + pair % GROUP
+        starts = row_starts(q, sequence, token, head)
+        valid = token < tokens
+        queries = load_rows(starts, valid, 0, SPEC.columns, SPEC.dim, SPEC.columns == SPEC.dim, None, DTYPE)
         at = (sequence.to(tl.int64) * tokens + token) * (SPEC.heads * GROUP) + head
-        level = tl.load(lse + at, valid, float("-inf"))
+        row_lse = tl.load(lse + at, valid, float("-inf"))
         logits = tl.dot(rows, tl.trans(queries), input_precision="ieee") * scale
         if CAPPED:
-            logits = softcap * tanh(logits / softcap)
+            logits = soft_cap(logits, softcap)
         distance = key[:, None] - (prefix + token)[None, :]
-        visible = (distance <= right) & (distance >= -left) & (level != float("-inf"))[None, :]
-        sums += tl.where(visible, tl.exp2((logits - level[None, :]) * LOG2_E), 0.0)
+        visible = reach.includes(distance, left, right) & (row_lse != float("-inf"))[None, :]
+        sums += tl.where(visible, tl.exp2((logits - row_lse[None, :]) * LOG2_E), 0.0)
     at = (sequence.to(tl.int64) * SPEC.heads + kv_head) * width + key
     tl.store(out + at, tl.where(present, tl.sum(sums, 1), 0.0), key < width)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..._runtime.kernels.specs import Constant, Fp8
+from ..._kv.kernels.specs import Fp8
+from ..._runtime.kernels.specs import Constant
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ BLOCK = tl.constexpr(2048)
 DIGITS = tl.constexpr(256)
 PASSES = tl.constexpr(4)
 # As int32, which the ranks are stored in. Protection outranks +inf; NaN ranks below -inf, and above absent keys.
-PROTECTED, NOT_A_NUMBER, ABSENT = tl.constexpr(0), tl.constexpr(-2), tl.constexpr(-1)
+PROTECTED = tl.constexpr(0)
+NOT_A_NUMBER = tl.constexpr(-2)
+ABSENT = tl.constexpr(-1)
 
 
 @triton.jit
@@ -39,15 +41,29 @@ def _search(histograms: tl.tensor, wanted: tl.tensor, PASS: tl.constexpr) -> tup
         passed = tl.cumsum(counts, 0) < wanted
         # One reduction for both sums. A row has fewer than 2^31 ranks.
         both = tl.sum(tl.where(passed, counts.to(tl.int64) + (1 << 32), 0))
-        prefix, wanted = (prefix << 8) | (both >> 32).to(tl.uint32), wanted - both.to(tl.int32)
+        prefix = (prefix << 8) | (both >> 32).to(tl.uint32)
+        wanted = wanted - both.to(tl.int32)
     return prefix, wanted
 
 
 @triton.jit(
     do_not_specialize=(
-        "score_row score_head mask_row mask_head count_row count_head heads keys blocks keep first last".split()
+        [
+            "score_row",
+            "score_head",
+            "mask_row",
+            "mask_head",
+            "count_row",
+            "count_head",
+            "heads",
+            "keys",
+            "blocks",
+            "keep",
+            "protect_first",
+            "protect_last",
+        ]
     ),
-    do_not_specialize_on_alignment="scores protected counts kv_starts kv_lens lengths".split(),
+    do_not_specialize_on_alignment=["scores", "protected", "counts", "kv_starts", "kv_lens", "lengths"],
 )
 def rank(
     ranks: tl.tensor,
@@ -68,12 +84,13 @@ def rank(
     keys: tl.tensor,
     blocks: tl.tensor,
     keep: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
+    protect_first: tl.tensor,
+    protect_last: tl.tensor,
 ) -> None:
     """Writes the ranks and each row's length after the selection, and makes the first pass."""
     row, block, at = _place(blocks)
-    sequence, head = row // heads, row % heads
+    sequence = row // heads
+    head = row % heads
     start, count = find_keys(sequence.to(tl.int32), None, kv_starts, kv_lens, keys)
     key = block * BLOCK + tl.arange(0, BLOCK)
     present = (key >= start) & (key < start + count)
@@ -82,7 +99,7 @@ def rank(
     magnitude = bits & 0x7FFFFFFF
     result = tl.where((bits < 0) & (magnitude != 0), bits, 0x7FFFFFFF - magnitude)
     result = tl.where(magnitude > 0x7F800000, NOT_A_NUMBER, result)
-    is_protected = (key - start < first) | (start + count - key <= last)
+    is_protected = (key - start < protect_first) | (start + count - key <= protect_last)
     if protected is not None:
         is_protected |= tl.load(protected + sequence * mask_row + head * mask_head + key, present, 0) != 0
     result = tl.where(present, tl.where(is_protected, PROTECTED, result), ABSENT)
@@ -105,6 +122,7 @@ def refine(
     blocks: tl.tensor,
     PASS: tl.constexpr,
 ) -> None:
+    """Makes one of the later passes."""
     row, _, at = _place(blocks)
     own = tl.load(ranks + at).to(tl.uint32, bitcast=True)
     histograms += row * PASSES * DIGITS
@@ -130,20 +148,24 @@ def emit(
 ) -> None:
     """Keeps the ranks below the cut, and the first of those on it."""
     row, block, at = _place(blocks)
-    own, length = tl.load(ranks + at).to(tl.uint32, bitcast=True), tl.load(lengths + row)
+    own = tl.load(ranks + at).to(tl.uint32, bitcast=True)
+    length = tl.load(lengths + row)
     cut, ties_kept = _search(histograms + row * PASSES * DIGITS, length, PASSES)
-    below, reached = tl.zeros([DIGITS], tl.int32), tl.zeros([DIGITS], tl.int32)
+    below = tl.zeros([DIGITS], tl.int32)
+    reached = tl.zeros([DIGITS], tl.int32)
     for first in range(0, block, DIGITS):
         earlier = first + tl.arange(0, DIGITS)
         tally = tallies + (row * blocks + earlier) * (DIGITS + 1) + (cut & 255).to(tl.int32)
         below += tl.load(tally, earlier < block, 0)
         reached += tl.load(tally + 1, earlier < block, 0)
 
+    # One scan counts both: ranks below the cut in the low half of a word, and ties in the high half.
     both = tl.cumsum(tl.where(own < cut, 1, tl.where(own == cut, 1 << 16, 0)), 0)
-    better, ties = tl.sum(below) + (both & 0xFFFF), tl.sum(reached - below) + (both >> 16)
+    better = tl.sum(below) + (both & 0xFFFF)
+    ties = tl.sum(reached - below) + (both >> 16)
     key = block * BLOCK + tl.arange(0, BLOCK)
     positions += row * keep
-    tl.store(
-        positions + better + tl.minimum(ties, ties_kept) - 1, key, (own < cut) | ((own == cut) & (ties <= ties_kept))
-    )
+    target = positions + better + tl.minimum(ties, ties_kept) - 1
+    is_kept = (own < cut) | ((own == cut) & (ties <= ties_kept))
+    tl.store(target, key, is_kept)
     tl.store(positions + key, -1, (key >= length) & (key < keep))

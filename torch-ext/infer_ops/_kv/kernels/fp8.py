@@ -25,7 +25,8 @@ def encode(value: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     rounded = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
     normal = rounded - ((127 - FORMAT.bias) << FORMAT.mantissa_bits)
     # Adding 2^23 rounds to an integer, which then stands in the low bits.
-    subnormal = (size * (1 << (FORMAT.bias + FORMAT.mantissa_bits - 1)) + 8388608.0).to(tl.int32, bitcast=True) & 0x7F
+    steps = size * (1 << (FORMAT.bias + FORMAT.mantissa_bits - 1))
+    subnormal = (steps + 8388608.0).to(tl.int32, bitcast=True) & 0x7F
     code = tl.where(bits < ((128 - FORMAT.bias) << 23), subnormal, normal)
     sign = (value.to(tl.int32, bitcast=True) >> 24) & 0x80
     if FORMAT.unsigned_zero:

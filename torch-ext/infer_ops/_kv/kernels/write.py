@@ -65,7 +65,8 @@ def write_kv(
     head = ((tl.program_id(0) % BLOCKS) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     valid = (head < HEADS) & (slot >= 0) & (slot < slot_count)
-    page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE
+    page = slot // PAGE_SIZE
+    offset = slot % PAGE_SIZE
     _copy(k, k_cache, k_factor, k_scale, k_scale_stride, token, page, offset, head, valid, K_DIM, K_STEP, FORMAT)
     if V_DIM > 0:
         _copy(v, v_cache, v_factor, v_scale, v_scale_stride, token, page, offset, head, valid, V_DIM, V_STEP, FORMAT)

@@ -1,6 +1,5 @@
 """The records that every family hands to its kernels. This module does not need Triton."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -21,13 +20,3 @@ class Constant(dict[str, Any]):
 
     def __post_init__(self) -> None:
         self.update(vars(self))
-
-
-@dataclass(frozen=True)
-class Fp8(Constant):
-    """An 8-bit float format that a kernel reads or writes as plain bytes."""
-
-    mantissa_bits: int
-    bias: int
-    largest: float
-    unsigned_zero: bool = False  # 0x80 is NaN, not -0

@@ -10,6 +10,7 @@ from .. import specs
 from .softmax import LOG2_E
 
 HIDDEN_BIAS = tl.constexpr(specs.HIDDEN_BIAS)
+LEAST_FP16 = tl.constexpr(-65504.0)
 MAX_TREE_TOKENS = tl.constexpr(specs.MAX_TREE_TOKENS)
 
 
@@ -21,17 +22,18 @@ class Rows(NamedTuple):
     position: Any
     first: Any  # the lowest key position that it sees
     last: Any  # the highest key index that it sees
-    temperature: Any
+    temperature: Any  # what `xai_length` multiplies its logits by
     slope: Any
-    ancestors: Any
-    mask_start: Any
-    mask_width: Any
+    ancestors: Any  # its word of the tree mask
+    mask_start: Any  # the index of its first element in the mask
+    mask_width: Any  # how many keys the mask covers
 
 
 class Rules(NamedTuple):
     """What holds for the whole tile."""
 
-    softcap: Any
+    numbers: Any  # the floats of `Scoring`, by their names
+    softcap: Any  # times log2(e)
     tree: Any  # the address of the sequence's words
     tree_start: Any  # the index of its first draft key; past the last key if it has no tree
     mask: Any
@@ -47,7 +49,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def soft_cap(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    return cap * tanh(logits * (1 / cap))
+
+
+@triton.jit
 def key_positions(key: tl.tensor, wanted: tl.tensor, rules: Rules, FEATURES: tl.constexpr) -> tl.tensor:
+    """A draft key's position follows its depth in the tree. Any other key's is its index."""
     position = key
     if FEATURES.tree:
         is_draft = wanted & (key >= rules.tree_start)
@@ -57,19 +65,23 @@ def key_positions(key: tl.tensor, wanted: tl.tensor, rules: Rules, FEATURES: tl.
 
 
 @triton.jit
-def shape(
+def apply_scoring(
     products: tl.tensor, gain: tl.tensor, position: tl.tensor, rows: Rows, rules: Rules, FEATURES: tl.constexpr
 ) -> tl.tensor:
-    """`gain`, the slopes and the cap already hold the factor log2(e)."""
+    """Logits are in units of log 2: `gain`, the slopes and `rules.softcap` hold the factor log2(e).
+
+    `rules.numbers` does not. The twin is `Rows._apply_scoring` in eager/logits.py.
+    """
+    IS_SET: tl.constexpr = FEATURES.scoring
     logits = products * gain[:, None]
-    if FEATURES.alibi_signed:
-        origin = rows.token if FEATURES.softcap else rows.position
+    if IS_SET.alibi_slopes and IS_SET.alibi_signed:
+        origin = rows.token if IS_SET.softcap else rows.position
         logits += rows.slope[:, None] * (position[None, :] - origin[:, None])
-    if FEATURES.softcap:
-        logits = rules.softcap * tanh(logits * (1 / rules.softcap))
-    if FEATURES.xai:
+    if IS_SET.softcap:
+        logits = soft_cap(logits, rules.softcap)
+    if IS_SET.xai_length:
         logits *= rows.temperature[:, None]
-    if FEATURES.alibi and not FEATURES.alibi_signed:
+    if IS_SET.alibi_slopes and not IS_SET.alibi_signed:
         logits -= rows.slope[:, None] * tl.abs(position[None, :] - rows.position[:, None])
     return logits
 
@@ -93,10 +105,12 @@ def apply_mask(
     covered = visible & rows.valid[:, None] & (key[None, :] < rows.mask_width[:, None])
     at = rows.mask_start[:, None] + key.to(tl.int64)[None, :] * rules.mask_step
     if FEATURES.mask_bits:
-        visible = ((tl.load(rules.mask + (at >> 3), covered, 0).to(tl.int32) >> (at & 7).to(tl.int32)) & 1) != 0
+        byte = tl.load(rules.mask + (at >> 3), covered, 0).to(tl.int32)
+        visible = ((byte >> (at & 7).to(tl.int32)) & 1) != 0
     elif rules.mask.dtype.element_ty.is_floating():
         bias = tl.load(rules.mask + at, covered, 0.0).to(tl.float32)
-        visible = covered & ~(bias <= (-65504.0 if rules.mask.dtype.element_ty == tl.float16 else HIDDEN_BIAS))
+        HIDDEN: tl.constexpr = LEAST_FP16 if rules.mask.dtype.element_ty == tl.float16 else HIDDEN_BIAS
+        visible = covered & ~(bias <= HIDDEN)
         logits += tl.where(visible, bias, 0.0) * LOG2_E
     else:
         visible = tl.load(rules.mask + at, covered, 0) != 0

@@ -12,12 +12,14 @@ from .. import specs
 from .softmax import FLOOR, State
 
 # Short segments spread a short sequence over the card. Long ones keep a long sequence's fold short.
-SHORT, LONG = tl.constexpr(specs.SHORT_SEGMENT), tl.constexpr(specs.LONG_SEGMENT)
+SHORT = tl.constexpr(specs.SHORT_SEGMENT)
+LONG = tl.constexpr(specs.LONG_SEGMENT)
 LONG_FROM = tl.constexpr(specs.LONG_SEGMENTS_FROM)
 
 
 @triton.jit
 def index(key: tl.tensor) -> tl.tensor:
+    """Of the segment that holds the key."""
     return tl.where(key < LONG_FROM, key // SHORT, LONG_FROM // SHORT + (key - LONG_FROM) // LONG)
 
 
@@ -28,6 +30,7 @@ def count(keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def start(segment: tl.tensor) -> tl.tensor:
+    """The segment's first key."""
     return SHORT * segment + (LONG - SHORT) * tl.maximum(segment - LONG_FROM // SHORT, 0)
 
 
@@ -47,7 +50,8 @@ def from_sink(sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def shares(peak: tl.tensor, total: tl.tensor, own_peak: tl.tensor, own_total: tl.tensor) -> tuple[tl.tensor, ...]:
     """The joint peak and total, and what to multiply the earlier sums and the segment's own by."""
     new_peak = tl.maximum(peak, own_peak)
-    decay, weight = tl.exp2(peak - new_peak), tl.exp2(own_peak - new_peak)
+    decay = tl.exp2(peak - new_peak)
+    weight = tl.exp2(own_peak - new_peak)
     return new_peak, total * decay + own_total * weight, decay, weight
 
 
@@ -60,9 +64,13 @@ def fold(state: State, own: State) -> State:
 @triton.jit
 def pack(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """As one int64, which stands in for the LSE of a split whose sums are not normalised."""
-    return (peak.to(tl.int32, bitcast=True).to(tl.int64) << 32) | total.to(tl.uint32, bitcast=True).to(tl.int64)
+    high = peak.to(tl.int32, bitcast=True).to(tl.int64) << 32
+    low = total.to(tl.uint32, bitcast=True).to(tl.int64)
+    return high | low
 
 
 @triton.jit
 def unpack(word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return (word >> 32).to(tl.int32).to(tl.float32, bitcast=True), word.to(tl.int32).to(tl.float32, bitcast=True)
+    peak = (word >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+    total = word.to(tl.int32).to(tl.float32, bitcast=True)
+    return peak, total

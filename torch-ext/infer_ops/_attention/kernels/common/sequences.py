@@ -29,17 +29,26 @@ def find_queries(
     """
     if cu_seqlens is None:
         tiles = (tokens * GROUP + ROWS - 1) // ROWS
-        sequence, start, count, tile = slot // tiles, slot * 0, tokens, slot % tiles
+        sequence = slot // tiles
+        start = slot * 0
+        count = tokens
+        tile = slot % tiles
     else:
-        sequence, highest = slot * 0 - 1, batch
-        start, end = slot * 0, tokens
+        # `slot * 0` is a zero that Gluon, too, takes for a run-time value.
+        sequence = slot * 0 - 1
+        highest = batch
+        start = slot * 0
+        end = tokens
         while sequence < highest:
             middle = (sequence + highest + 1) >> 1
             first = read_length(cu_seqlens + middle, tokens)
             reached = first * GROUP // ROWS + middle < slot
-            sequence, start = tl.where(reached, middle, sequence), tl.where(reached, first, start)
-            highest, end = tl.where(reached, highest, middle - 1), tl.where(reached, end, first)
-        count, tile = end - start, slot - (start * GROUP // ROWS + sequence + 1)
+            sequence = tl.where(reached, middle, sequence)
+            start = tl.where(reached, first, start)
+            highest = tl.where(reached, highest, middle - 1)
+            end = tl.where(reached, end, first)
+        count = end - start
+        tile = slot - (start * GROUP // ROWS + sequence + 1)
     return sequence, start, count, tile
 
 
@@ -52,9 +61,11 @@ def find_keys(
     capacity: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where a sequence's cached keys start, and how many there are."""
-    start, end = sequence * 0, capacity
+    start = sequence * 0
+    end = capacity
     if cu_seqlens is not None:
-        start, end = read_length(cu_seqlens + sequence, capacity), read_length(cu_seqlens + sequence + 1, capacity)
+        start = read_length(cu_seqlens + sequence, capacity)
+        end = read_length(cu_seqlens + sequence + 1, capacity)
     if starts is not None:
         start = tl.minimum(start + read_length(starts + sequence, capacity), capacity)
     count = tl.maximum(end - start, 0)

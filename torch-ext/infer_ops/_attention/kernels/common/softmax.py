@@ -27,7 +27,8 @@ def start(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> State:
 @triton.jit
 def invariant_total(weights: tl.tensor) -> tl.tensor:
     """Sums each row's weights of at most 1 as whole numbers of `UNIT`, which gives the same bits in any order."""
-    return tl.sum((weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000, 1).to(tl.float32) * UNIT
+    units = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000  # less the bits of 1.0
+    return tl.sum(units, 1).to(tl.float32) * UNIT
 
 
 @triton.jit
@@ -42,11 +43,12 @@ def update(state: State, logits: tl.tensor, v: tl.tensor, INVARIANT: tl.constexp
 
 
 @triton.jit
-def add_result(state: State, level: tl.tensor, rows: tl.tensor) -> State:
-    """Adds a finished result, whose LSE is `level`. A sink is one whose rows are 0."""
+def add_result(state: State, lse: tl.tensor, rows: tl.tensor) -> State:
+    """Adds a finished result, with its LSE in units of log 2. A sink is one whose rows are 0."""
     acc, peak, total = state
-    new_peak = tl.maximum(peak, level)
-    decay, weight = tl.exp2(peak - new_peak), tl.exp2(level - new_peak)
+    new_peak = tl.maximum(peak, lse)
+    decay = tl.exp2(peak - new_peak)
+    weight = tl.exp2(lse - new_peak)
     return State(acc * decay[:, None] + rows * weight[:, None], new_peak, total * decay + weight)
 
 

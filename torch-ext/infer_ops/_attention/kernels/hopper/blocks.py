@@ -13,6 +13,8 @@ ROWS = gl.constexpr(64)
 
 
 class Operands(NamedTuple):
+    """What the products of one item need."""
+
     q_ring: Any
     q_stage: Any
     k_ring: Any
@@ -30,7 +32,8 @@ def layout(columns: int) -> gl.NVMMADistributedLayout:
 @jit
 def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Rounds each pair into its first word. 16-bit values that cross a loop's back edge would be shuffled there."""
-    ASM: gl.constexpr = "cvt.rn." + ("bf16x2" if DTYPE == gl.bfloat16 else "f16x2") + ".f32 $0, $3, $2; mov.b32 $1, 0;"
+    PAIR: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
+    ASM: gl.constexpr = "cvt.rn." + PAIR + ".f32 $0, $3, $2; mov.b32 $1, 0;"
     return gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [weights], gl.int32, is_pure=True, pack=2)
 
 
@@ -38,9 +41,11 @@ def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def _start_scores(operands: Operands, use: gl.tensor) -> gl.tensor:
     q_ring, q_stage, k_ring, _, _, _ = operands
     KEYS: gl.constexpr = k_ring.buffers.shape[1]
-    stage, product = rings.acquire(k_ring, use), gl.zeros([ROWS, KEYS], gl.float32, layout(KEYS))
+    stage = rings.acquire(k_ring, use)
+    product = gl.zeros([ROWS, KEYS], gl.float32, layout(KEYS))
     for index in gl.static_range(k_ring.buffers.shape[0] // k_ring.full.shape[0]):
-        q, k = rings.panel(q_ring, q_stage, index), rings.panel(k_ring, stage, index)
+        q = rings.panel(q_ring, q_stage, index)
+        k = rings.panel(k_ring, stage, index)
         product = mma(q, k.permute((1, 0)), product, use_acc=index > 0, is_async=True)
     return product
 
@@ -50,15 +55,17 @@ def start_values(v_ring: Ring, use: gl.tensor, acc: gl.tensor, words: gl.tensor)
     """The product, and its operand, which must be kept alive until it is done. Unpacking costs no instruction."""
     DTYPE: gl.constexpr = v_ring.buffers.dtype
     weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, is_pure=True, pack=2)
-    p = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, k_width=2), assert_trivial=True)
-    return mma(p, v_ring.buffers.index(rings.acquire(v_ring, use)), acc, is_async=True), p
+    operand = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, k_width=2), assert_trivial=True)
+    return mma(operand, v_ring.buffers.index(rings.acquire(v_ring, use)), acc, is_async=True), operand
 
 
 @jit
-def _shape(
+def _cap_and_mask(
     scores: gl.tensor, operands: Operands, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
 ) -> gl.tensor:
     """Each row sees this block's keys before `end`, and under a window from `first` on. Without `end` it sees all."""
+    # This is `soft_cap` without its last product. Scores are scaled late, in the fused multiply-add before the
+    # exponential, and the cap takes the place of the scale there.
     if SPEC.softcap and SPEC.invariant:
         # Rounded as in the portable kernel.
         scores = tanh(scores * (operands.tanh_scale * LOG2_E) * (1 / operands.scale))
@@ -67,10 +74,11 @@ def _shape(
     if end is not None:
         column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
         # Only these bits differ between threads. The rest of a column is a constant, which takes no register.
-        own, fixed = column & 6, column & ~6
-        visible = fixed < end[:, None] - own
+        thread_bits = column & 6
+        fixed_bits = column & ~6
+        visible = fixed_bits < end[:, None] - thread_bits
         if SPEC.window:
-            visible &= fixed >= first[:, None] - own
+            visible &= fixed_bits >= first[:, None] - thread_bits
         scores = gl.where(visible, scores, float("-inf"))
     return scores
 
@@ -84,7 +92,8 @@ def for_values(rows: gl.tensor, acc: gl.tensor) -> gl.tensor:
 @constexpr_function
 def _rescaling(count: int) -> str:
     """PTX for a thread's `count` results, sums and factors. Its sums alternate in pairs between two rows."""
-    upper, lower = f"${2 * count}", f"${2 * count + 2}"
+    upper = f"${2 * count}"
+    lower = f"${2 * count + 2}"
     copies = "".join(f"mov.b32 ${i}, ${count + i};" for i in range(count))
     products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
     test = f"setp.eq.f32 p, {upper}, 1.0; setp.eq.and.f32 p, {lower}, 1.0, p; vote.sync.all.pred p, p, -1;"
@@ -114,7 +123,7 @@ def first_step(operands: Operands, use: gl.tensor, end: gl.tensor, first: gl.ten
     V_DIM: gl.constexpr = SPEC.v_dim
     scores = mma_wait(0, deps=[_start_scores(operands, use)])
     rings.release(operands.k_ring, use)
-    scores = _shape(scores, operands, end, first, SPEC)
+    scores = _cap_and_mask(scores, operands, end, first, SPEC)
     peak = gl.maximum(gl.max(scores, 1) * operands.scale, FLOOR)
     weights = gl.exp2(scores * operands.scale - peak[:, None])
     acc = gl.zeros([ROWS, V_DIM], gl.float32, layout(V_DIM))
@@ -140,18 +149,21 @@ def step(
     first: gl.tensor,
     SPEC: gl.constexpr,
 ) -> gl.tuple:
+    """`state` is the sums, the last block's packed weights, the peak and the total. Only segments use `folded`."""
     # A release is a barrier of the warpgroup. At this width, one between the two products costs more than it gains.
-    LATE: gl.constexpr = SPEC.qk_dim == 128
+    RELEASE_LATE: gl.constexpr = SPEC.qk_dim == 128
     acc, words, peak, total = state
     if SPEC.invariant:
-        is_new, last_peak, last_total = segments.is_start(stop), peak, total
+        is_new = segments.is_start(stop)
+        last_peak = peak
+        last_total = total
         peak = gl.where(is_new, FLOOR, peak)
     qk = _start_scores(operands, use)
-    pv, p = start_values(operands.v_ring, use - 1, acc, words)
+    pv, operand = start_values(operands.v_ring, use - 1, acc, words)
     scores = mma_wait(1, deps=[qk])
-    if not LATE:
+    if not RELEASE_LATE:
         rings.release(operands.k_ring, use)
-    scores = _shape(scores, operands, end, first, SPEC)
+    scores = _cap_and_mask(scores, operands, end, first, SPEC)
     new_peak = gl.maximum(peak, gl.max(scores, 1) * operands.scale)
     weights = gl.exp2(scores * operands.scale - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)
@@ -159,13 +171,16 @@ def step(
         decay = gl.where(is_new, 0.0, decay)  # a new segment starts from nothing
     total = total * decay + _total(weights, SPEC)
     # No product may stay in flight across the loop's back edge, or ptxas serialises them all.
-    acc, p = mma_wait(0, deps=[pv, p])
-    if LATE:
+    acc, operand = mma_wait(0, deps=[pv, operand])
+    if RELEASE_LATE:
         rings.release(operands.k_ring, use)
     rings.release(operands.v_ring, use - 1)
     if SPEC.invariant:
         if is_new:
             folded = fold(folded, acc, last_peak, last_total)
-    # The branch pays only for the widest values.
-    acc = _rescale(acc, decay) if SPEC.v_dim == 256 else acc * for_values(decay, acc)
-    return (acc, _pack(weights, p.dtype), new_peak, total), folded
+    # Skipping the rescaling pays only for the widest values.
+    if SPEC.v_dim == 256:
+        acc = _rescale(acc, decay)
+    else:
+        acc = acc * for_values(decay, acc)
+    return (acc, _pack(weights, operand.dtype), new_peak, total), folded

@@ -23,6 +23,8 @@ class Staged(NamedTuple):
 
 
 class Extras(NamedTuple):
+    """The kernel's arguments that only consumers read."""
+
     scale: Any
     tanh_scale: Any
     lse: Any
@@ -42,22 +44,24 @@ def _sweep(
 ) -> gl.tuple:
     """All of the item's blocks, but for the last product with the values. `TOP` is the first of the rows."""
     KEYS: gl.constexpr = SPEC.keys
-    last = (item.blocks - 1) * KEYS
-    end, first = gl.minimum(item.first_row_end + row, item.keys) - last, item.first_row_start + row - last
+    last = (item.blocks - 1) * KEYS  # the first key of the last block, from which `end` and `first` count
+    end = gl.minimum(item.first_row_end + row, item.keys) - last
+    first = item.first_row_start + row - last
     stop = item.origin + last + KEYS
     state = blocks.first_step(operands, use, end, first, SPEC)
     masked = gl.maximum(item.blocks - gl.maximum(item.first_row_end + TOP, 0) // KEYS, 1)
     for block in range(1, masked):
         back = block * KEYS
         state, folded = blocks.step(state, folded, operands, use + block, stop - back, end + back, first + back, SPEC)
-    plain = item.blocks
+    plain = item.blocks  # counted from the last, the blocks `masked .. plain - 1` need no mask
     if SPEC.window:
         plain = gl.maximum(plain - gl.cdiv(gl.maximum(item.first_row_start + TOP + ROWS - 1, 0), KEYS), masked)
     for later in range(use + masked, use + plain):
         state, folded = blocks.step(state, folded, operands, later, stop - (later - use) * KEYS, None, first, SPEC)
     if SPEC.window:
         for block in range(plain, item.blocks):
-            back, later = block * KEYS, use + block
+            back = block * KEYS
+            later = use + block
             state, folded = blocks.step(state, folded, operands, later, stop - back, end + back, first + back, SPEC)
     return state, folded
 
@@ -71,10 +75,11 @@ def _addresses(view: View, item: Item, token: gl.tensor, acc: gl.tensor) -> gl.t
 
 @jit
 def _start_fold(extras: Extras, item: Item, row: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
-    """The sink alone, as sums, a peak and a total."""
+    """The sink alone, as sums, a peak and a total. Rows outside every sequence have no sink."""
     sink = gl.full([ROWS], float("-inf"), gl.float32, row.type.layout)
     if extras.sinks is not None:
-        sink = gl.maximum(sink, gl.load(extras.sinks + item.head).to(gl.float32) * LOG2_E)
+        head_sink = gl.load(extras.sinks + item.head).to(gl.float32) * LOG2_E
+        sink = gl.maximum(sink, gl.where(item.is_real, head_sink, float("-inf")))
     peak, total = segments.from_sink(sink)
     V_DIM: gl.constexpr = SPEC.v_dim
     return gl.zeros([ROWS, V_DIM], gl.float32, blocks.layout(V_DIM)), peak, total
@@ -94,7 +99,8 @@ def consume(
 ) -> None:
     KEYS: gl.constexpr = SPEC.keys
     row = PART * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, blocks.layout(KEYS)))
-    q_use, use = gl.to_tensor(PART), gl.to_tensor(0)
+    q_use = gl.to_tensor(PART)
+    use = gl.to_tensor(0)
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
@@ -102,37 +108,42 @@ def consume(
             flat_row = (item.q_outer * work.tokens + token) * SPEC.heads + item.head
             if SPEC.carry:
                 # Fetched now, since it decides which rows of the carry are read at the end.
-                carried_level = gl.load(extras.carry_lse + flat_row, token < item.q_end, float("-inf"))
+                carried_lse = gl.load(extras.carry_lse + flat_row, token < item.q_end, float("-inf"))
             operands = Operands(q_ring, rings.acquire(q_ring, q_use), k_ring, v_ring, extras.scale, extras.tanh_scale)
             folded = _start_fold(extras, item, row, SPEC)
             state, folded = _sweep(operands, folded, item, row, use, PART * ROWS, SPEC)
             acc, words, peak, total = state
             rings.release(q_ring, q_use)
-            q_use, use = q_use + SPEC.consumers, use + item.blocks
+            q_use = q_use + SPEC.consumers
+            use = use + item.blocks
 
-            pv, p = blocks.start_values(v_ring, use - 1, acc, words)
-            top, decay = peak, 1.0
+            pv, operand = blocks.start_values(v_ring, use - 1, acc, words)
+            final_peak = peak
+            decay = 1.0
             if extras.sinks is not None and not SPEC.invariant:
-                top, total, decay, _ = segments.shares(peak, total, folded[1], folded[2])
+                final_peak, total, decay, _ = segments.shares(peak, total, folded[1], folded[2])
             if SPEC.carry:
-                is_carried = for_values(carried_level, acc) != float("-inf")
+                is_carried = for_values(carried_lse, acc) != float("-inf")
                 carried = gl.load(_addresses(carry, item, token, acc), is_carried, 0.0)
-                top, total, again, carried_weight = segments.shares(top, total, carried_level * LOG2_E, 1.0)
-                decay *= again
+                final_peak, total, carry_decay, carried_weight = segments.shares(
+                    final_peak, total, carried_lse * LOG2_E, 1.0
+                )
+                decay *= carry_decay
             if not SPEC.invariant:
-                normaliser, level = finish(top, total)
-            acc, p = mma_wait(0, deps=[pv, p])
+                normaliser, row_lse = finish(final_peak, total)
+            acc, operand = mma_wait(0, deps=[pv, operand])
             rings.release(v_ring, use - 1)
             if SPEC.invariant:
-                acc, top, total = blocks.fold(folded, acc, peak, total)
-                normaliser, level = finish(top, total)
+                acc, final_peak, total = blocks.fold(folded, acc, peak, total)
+                normaliser, row_lse = finish(final_peak, total)
             if extras.lse is not None:
-                gl.store(extras.lse + flat_row, level, token < item.q_end)
+                gl.store(extras.lse + flat_row, row_lse, token < item.q_end)
             result = acc * for_values(decay * normaliser, acc)
             if SPEC.carry:
                 result += carried * for_values(carried_weight * normaliser, acc)
             if SPEC.staged:
-                first, narrow = item.q_first + PART * ROWS, result.to(p.dtype)
+                first = item.q_first + PART * ROWS
+                narrow = result.to(operand.dtype)
                 transfers.write(out.buffers.index(PART), narrow, out.tensor, item.q_outer, item.head, first, item.q_end)
             else:
                 gl.store(_addresses(out, item, token, acc), result, for_values(token, acc) < item.q_end)

@@ -1,4 +1,8 @@
-"""Copies keys and values row by row, for pages that are too small for TMA. It takes a whole warpgroup."""
+"""Copies keys and values row by row, for pages that are too small for TMA. It takes a whole warpgroup.
+
+This is the look-up of `_kv/kernels/pages.py` in two halves: `_look_up` loads page ids a block ahead, as int32, since the
+producer has few registers, and `_refill` turns them into addresses.
+"""
 
 from typing import Any, NamedTuple
 
@@ -33,7 +37,9 @@ def _look_up(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> 
     if SPEC.window and SPEC.invariant:
         wanted &= key >= item.unseen
     page = gl.load(pages.table + item.kv_outer.to(gl.int64) * pages.stride + entry, wanted, -1)
-    return page if page.dtype == gl.int32 else gl.where(page.to(gl.uint64) < pages.count, page, -1).to(gl.int32)
+    if page.dtype != gl.int32:
+        page = gl.where(page.to(gl.uint64) < pages.count, page, -1).to(gl.int32)
+    return page
 
 
 @jit
@@ -59,14 +65,16 @@ def _refill(
     SPEC: gl.constexpr,
 ) -> None:
     """Rows past the keys, and pages outside the pool, become zeros."""
-    key, head = _keys(block, SPEC.keys), (item.head // SPEC.group).to(gl.int64)
-    place = (item.kv_start + key).to(gl.uint32) % SPEC.page_size
-    rows = pool.base + head * pool.head + (page.to(gl.int64) * pool.outer + place.to(gl.int64) * pool.token)
+    key = _keys(block, SPEC.keys)
+    head = (item.head // SPEC.group).to(gl.int64)
+    offset = (item.kv_start + key).to(gl.uint32) % SPEC.page_size
+    rows = pool.base + head * pool.head + (page.to(gl.int64) * pool.outer + offset.to(gl.int64) * pool.token)
     wanted = page.to(gl.uint32) < pages.count.to(gl.uint32)
     if fresh is not None:
         is_fresh = (key >= item.cached) & (key < item.keys)
-        own = fresh.base + head * fresh.head + (item.fresh_shift + key).to(gl.int64) * fresh.token
-        rows, wanted = gl.multiple_of(gl.where(is_fresh, own, rows), 16), wanted | is_fresh
+        fresh_rows = fresh.base + head * fresh.head + (item.fresh_shift + key).to(gl.int64) * fresh.token
+        rows = gl.multiple_of(gl.where(is_fresh, fresh_rows, rows), 16)
+        wanted = wanted | is_fresh
     _copy(ring, use, rows, wanted)
 
 
@@ -90,6 +98,6 @@ def sweep(
     for step in range(first_step, end_step):
         block = item.blocks - 1 - step
         _refill(k_ring, use + step, k, fresh_k, page, pages, item, block, SPEC)
-        following = _look_up(pages, item, block - 1, SPEC)
+        next_page = _look_up(pages, item, block - 1, SPEC)
         _refill(v_ring, use + step, v, fresh_v, page, pages, item, block, SPEC)
-        page = following
+        page = next_page

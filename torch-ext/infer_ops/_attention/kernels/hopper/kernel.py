@@ -11,11 +11,24 @@ from .schedule import Work
 from .transfers import Tiled
 from .versions import Descriptor, fence_async_shared, gl, jit
 
-_INTEGERS = (
-    "q_outer k_outer v_outer out_outer table_stride pages lanes section_lanes slots batch tokens capacity left right "
-    "least_queries"
-).split()
-_POINTERS = "page_table lse carry_lse sinks cu_seqlens_q cu_seqlens_k kv_starts kv_lens".split()
+_INTEGERS = [
+    "q_outer",
+    "k_outer",
+    "v_outer",
+    "out_outer",
+    "table_stride",
+    "pages",
+    "lanes",
+    "section_lanes",
+    "slots",
+    "batch",
+    "tokens",
+    "capacity",
+    "left",
+    "right",
+    "least_queries",
+]
+_POINTERS = ["page_table", "lse", "carry_lse", "sinks", "cu_seqlens_q", "cu_seqlens_k", "kv_starts", "kv_lens"]
 
 
 @jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
@@ -57,21 +70,39 @@ def attend(
     """Descriptors have the form that `transfers` explains."""
     PANELS: gl.constexpr = SPEC.qk_dim // SPEC.panel
     WRITERS: gl.constexpr = gather.THREADS if SPEC.gather else 1
-    COUNT: gl.constexpr = SPEC.consumers
+    CONSUMERS: gl.constexpr = SPEC.consumers
     STAGES: gl.constexpr = SPEC.stages
     work = Work(
-        lanes, section_lanes, slots, batch, tokens, capacity, left, right, least_queries,
-        cu_seqlens_q, cu_seqlens_k, kv_starts, kv_lens,
-    )  # fmt: skip
-    q_ring = rings.make(rings.allocate(q.dtype, COUNT * PANELS, ROWS, SPEC.panel), COUNT, 1, 1)
-    k_ring = rings.make(rings.allocate(q.dtype, STAGES * PANELS, SPEC.keys, SPEC.panel), STAGES, WRITERS, COUNT)
-    v_ring = rings.make(rings.allocate(q.dtype, STAGES, SPEC.keys, SPEC.v_dim), STAGES, WRITERS, COUNT)
-    result = Staged(Tiled(out, out_outer), rings.allocate(q.dtype, COUNT, ROWS, SPEC.v_dim)) if SPEC.staged else out
-    inputs = (Tiled(q, q_outer), k, v) if SPEC.gather else (Tiled(q, q_outer), Tiled(k, k_outer), Tiled(v, v_outer))
+        lanes,
+        section_lanes,
+        slots,
+        batch,
+        tokens,
+        capacity,
+        left,
+        right,
+        least_queries,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        kv_starts,
+        kv_lens,
+    )
+    q_ring = rings.make(rings.allocate(q.dtype, CONSUMERS * PANELS, ROWS, SPEC.panel), CONSUMERS, 1, 1)
+    k_ring = rings.make(rings.allocate(q.dtype, STAGES * PANELS, SPEC.keys, SPEC.panel), STAGES, WRITERS, CONSUMERS)
+    v_ring = rings.make(rings.allocate(q.dtype, STAGES, SPEC.keys, SPEC.v_dim), STAGES, WRITERS, CONSUMERS)
+    if SPEC.staged:
+        result = Staged(Tiled(out, out_outer), rings.allocate(q.dtype, CONSUMERS, ROWS, SPEC.v_dim))
+    else:
+        result = out
+    if SPEC.gather:
+        inputs = (Tiled(q, q_outer), k, v)
+    else:
+        inputs = (Tiled(q, q_outer), Tiled(k, k_outer), Tiled(v, v_outer))
     extras = Extras(scale * LOG2_E, tanh_scale, lse, carry_lse, sinks)
     table = Pages(page_table, table_stride, pages)
     fence_async_shared()
-    if COUNT == 2:
+    # After the partitions come the warps, then the registers, of each but the first.
+    if CONSUMERS == 2:
         gl.warp_specialize(
             [
                 (consume, (work, q_ring, k_ring, v_ring, result, carry, extras, 0, SPEC)),

@@ -12,18 +12,25 @@ from .versions import gl, jit
 
 @jit
 def _locate(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """For TMA: the batch entry or page that holds the whole block, its first token there, and where the keys end."""
-    outer, token, end = item.kv_outer, item.kv_start + block * SPEC.keys, item.kv_start + item.keys
+    """The batch entry or page that holds the whole block, its first token there, and where the keys end.
+
+    TMA takes one place for a block, not one for each key, so this look-up is not that of `_kv/kernels/pages.py`.
+    """
+    outer = item.kv_outer
+    token = item.kv_start + block * SPEC.keys
+    end = item.kv_start + item.keys
     if SPEC.page_size:
         page = gl.load(pages.table + outer.to(gl.int64) * pages.stride + token // SPEC.page_size, token < end, -1)
-        is_in_pool, count = (page >= 0) & (page < pages.count), gl.minimum(end - token, SPEC.keys)
-        outer, token = gl.where(is_in_pool, page, 0).to(gl.int32), token % SPEC.page_size
+        is_in_pool = (page >= 0) & (page < pages.count)
+        count = gl.minimum(end - token, SPEC.keys)
+        outer = gl.where(is_in_pool, page, 0).to(gl.int32)
+        token = token % SPEC.page_size
         end = token + gl.where(is_in_pool, count, 0)
     return outer, token, end
 
 
 @jit
-def _queries(q_ring: Ring, q_use: gl.tensor, q: Tiled, item: Item) -> None:
+def _load_queries(q_ring: Ring, q_use: gl.tensor, q: Tiled, item: Item) -> None:
     CONSUMERS: gl.constexpr = q_ring.full.shape[0]
     for part in gl.static_range(CONSUMERS):
         first = item.q_first + part * ROWS
@@ -43,12 +50,13 @@ def produce(
     SPEC: gl.constexpr,
 ) -> None:
     q, k, v = inputs
-    q_use, use = gl.to_tensor(0), gl.to_tensor(0)
+    q_use = gl.to_tensor(0)
+    use = gl.to_tensor(0)
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
             if SPEC.gather:
-                _queries(q_ring, q_use, q, item)
+                _load_queries(q_ring, q_use, q, item)
                 # Blocks with fresh keys have a loop of their own, which keeps the other one short.
                 mixed = 0
                 if SPEC.fresh:
@@ -63,6 +71,7 @@ def produce(
                     unseen = item.unseen - block * SPEC.keys if SPEC.window and SPEC.invariant else None
                     transfers.refill(k_ring, use + step, k, outer, kv_head, token, end, unseen)
                     if step == 0:
-                        _queries(q_ring, q_use, q, item)
+                        _load_queries(q_ring, q_use, q, item)
                     transfers.refill(v_ring, use + step, v, outer, kv_head, token, end, unseen)
-            q_use, use = q_use + SPEC.consumers, use + item.blocks
+            q_use = q_use + SPEC.consumers
+            use = use + item.blocks

@@ -7,6 +7,7 @@ Sections alternate in direction, which keeps neighbouring items alike and ends o
 
 from typing import Any, NamedTuple
 
+from ..common import reach
 from ..common.sequences import find_keys, find_queries
 from .versions import gl, jit
 
@@ -44,28 +45,34 @@ class Item(NamedTuple):
     first_row_start: Any  # its first row sees the keys from here on; at most `unseen`, unless there are none
     first_row_end: Any  # and those before this; may be negative or above `keys`
     blocks: Any  # at least 1, so that rows without keys are written like any others
+    is_real: Any  # False for the rows outside every sequence
 
 
 @jit
 def rounds(work: Work) -> gl.tensor:
-    items, programs = work.lanes * work.slots, gl.num_programs(0)
+    """How many items this program takes."""
+    items = work.lanes * work.slots
+    programs = gl.num_programs(0)
     whole = items // programs
     return whole + (_index(whole) < items).to(gl.int32)
 
 
 @jit
 def _index(turn: gl.tensor) -> gl.tensor:
-    program, programs = gl.program_id(0), gl.num_programs(0)
+    program = gl.program_id(0)
+    programs = gl.num_programs(0)
     return turn * programs + gl.where(turn % 2 == 0, program, programs - 1 - program)
 
 
 @jit
 def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
     index = _index(turn)
-    section, rest = index // (work.section_lanes * work.slots), index % (work.section_lanes * work.slots)
+    section = index // (work.section_lanes * work.slots)
+    rest = index % (work.section_lanes * work.slots)
     first_lane = section * work.section_lanes
     width = gl.minimum(work.section_lanes, work.lanes - first_lane)
-    lane, slot = first_lane + rest % width, rest // width
+    lane = first_lane + rest % width
+    slot = rest // width
     sections_left = (work.lanes - 1 - first_lane) // work.section_lanes
     slot = gl.where(sections_left % 2 == 0, work.slots - 1 - slot, slot)
 
@@ -79,15 +86,34 @@ def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
     kv_start, cached = find_keys(sequence, work.cu_seqlens_k, work.kv_starts, work.kv_lens, work.capacity)
     keys = cached + q_count if SPEC.fresh else cached
     position = keys - q_count + tile * ROWS
-    keys = gl.where(is_real, gl.maximum(gl.minimum(keys, position + work.right + ROWS), 0), 0)
-    seen = gl.minimum(gl.maximum(position - work.left, 0), keys) if SPEC.window else keys * 0
-    low = seen & -SPEC.keys if SPEC.invariant else seen
+    last_key = reach.last_key(position, work.right)  # of the first row
+    keys = gl.where(is_real, gl.maximum(gl.minimum(keys, last_key + ROWS), 0), 0)
+    if SPEC.window:
+        first_seen = gl.minimum(gl.maximum(reach.first_key(position, work.left), 0), keys)
+    else:
+        first_seen = keys * 0
+    low = first_seen
+    if SPEC.invariant:
+        low = first_seen & -SPEC.keys  # rounded down to a whole block
     blocks = gl.maximum((keys - low + SPEC.keys - 1) // SPEC.keys, 1)
     kv_outer = sequence if work.cu_seqlens_k is None else sequence * 0
     is_ours = gl.where(is_real, q_count >= work.least_queries, SPEC.clear_padding)
-    q_first, q_end = q_start + tile * ROWS, gl.where(is_ours, q_start + q_count, 0)
+    q_first = q_start + tile * ROWS
+    q_end = gl.where(is_ours, q_start + q_count, 0)
     return Item(
-        lane % SPEC.heads, q_outer, q_first, q_end, kv_outer, kv_start + low, low, seen - low, keys - low,
-        gl.maximum(cached - low, 0), q_start - cached + low, position - work.left - low,
-        position + work.right + 1 - low, blocks,
-    )  # fmt: skip
+        head=lane % SPEC.heads,
+        q_outer=q_outer,
+        q_first=q_first,
+        q_end=q_end,
+        kv_outer=kv_outer,
+        kv_start=kv_start + low,
+        origin=low,
+        unseen=first_seen - low,
+        keys=keys - low,
+        cached=gl.maximum(cached - low, 0),
+        fresh_shift=q_start - cached + low,
+        first_row_start=reach.first_key(position, work.left) - low,
+        first_row_end=last_key + 1 - low,
+        blocks=blocks,
+        is_real=is_real,
+    )

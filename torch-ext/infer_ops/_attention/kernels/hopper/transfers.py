@@ -60,18 +60,19 @@ def refill(
     stage = rings.claim(ring, use)
     mbarrier.expect(ring.full.index(stage), PANELS * tensor.descriptor.block_type.nbytes)
     for index in gl.static_range(PANELS):
-        at = _coordinates(tensor, outer, head, token, end, index * ring.buffers.shape[2])
+        place = _coordinates(tensor, outer, head, token, end, index * ring.buffers.shape[2])
         if unseen is not None:
-            is_cut, start = unseen > 0, outer * tensor.outer_tokens + token + unseen
-            at = (
+            is_cut = unseen > 0
+            start = outer * tensor.outer_tokens + token + unseen
+            place = (
                 gl.where(is_cut, 0, SPAN),
                 head,
-                gl.where(is_cut, start, at[2]),
-                gl.where(is_cut, -unseen, at[3]),
-                at[4],
+                gl.where(is_cut, start, place[2]),
+                gl.where(is_cut, -unseen, place[3]),
+                place[4],
             )
         block = as_block(tensor.descriptor, rings.panel(ring, stage, index))
-        tma_load(tensor.descriptor, at, ring.full.index(stage), block)
+        tma_load(tensor.descriptor, place, ring.full.index(stage), block)
 
 
 @jit

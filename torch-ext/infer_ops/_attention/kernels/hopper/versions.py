@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 import triton
 
-OLDEST, NEWEST = (3, 6), (3, 9)
+OLDEST = (3, 6)
+NEWEST = (3, 9)
 RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 if not OLDEST <= RELEASE <= NEWEST:
     raise ImportError("it needs Triton {}.{} to {}.{}".format(*OLDEST, *NEWEST) + f", not {triton.__version__}")
@@ -18,9 +19,11 @@ from triton.experimental.gluon.language.nvidia import hopper  # noqa: E402
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # noqa: E402
 
 if RELEASE >= (3, 8):
-    tma_load, tma_store = hopper.tma.async_load, hopper.tma.async_store
+    tma_load = hopper.tma.async_load
+    tma_store = hopper.tma.async_store
 else:
-    tma_load, tma_store = hopper.tma.async_copy_global_to_shared, hopper.tma.async_copy_shared_to_global
+    tma_load = hopper.tma.async_copy_global_to_shared
+    tma_store = hopper.tma.async_copy_shared_to_global
 async_copy = hopper.async_copy
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
@@ -30,7 +33,8 @@ Descriptor: TypeAlias = hopper.tma.tensor_descriptor
 Buffer: TypeAlias = gl.shared_memory_descriptor
 mbarrier = hopper.mbarrier
 fence_async_shared = hopper.fence_async_shared
-mma, mma_wait = hopper.warpgroup_mma, hopper.warpgroup_mma_wait
+mma = hopper.warpgroup_mma
+mma_wait = hopper.warpgroup_mma_wait
 
 
 @jit

@@ -6,25 +6,26 @@ keys, and then sums half of the columns. Tiles, splits and their results are tho
 
 from typing import Any, NamedTuple
 
+from ...._kv.kernels.pages import Source, locate, row_starts
 from ...._runtime.kernels.specs import View
 from ..balance import find_tile
-from ..common import segments
-from ..common.keys import Source, locate, row_starts
+from ..common import reach, segments
 from ..common.sequences import find_keys, split_keys
 from ..common.softmax import FLOOR, LOG2_E, finish, invariant_total
 from ..hopper import rings
 from ..hopper.blocks import ROWS, for_values
 from ..hopper.versions import Buffer, async_copy, async_load, barrier, fence_async_shared, gl, jit, mma, mma_wait
-from ..specs import LATENT_DIMS
+from ..specs import LATENT_QK_DIM, LATENT_V_DIM
 
 KEYS = gl.constexpr(64)
-MAIN, REST = gl.constexpr(LATENT_DIMS[1]), gl.constexpr(LATENT_DIMS[0] - LATENT_DIMS[1])
+MAIN = gl.constexpr(LATENT_V_DIM)
+REST = gl.constexpr(LATENT_QK_DIM - LATENT_V_DIM)
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 2], instr_shape=[16, 32, 16]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 2], instr_shape=[16, 256, 16]))
 
-_INTEGERS = "splits batch tokens capacity table_stride pages left right".split()
-_POINTERS = "lse cu_seqlens_q cu_seqlens_k kv_starts kv_lens page_table".split()
+_INTEGERS = ["splits", "batch", "tokens", "capacity", "table_stride", "pages", "left", "right"]
+_POINTERS = ["lse", "cu_seqlens_q", "cu_seqlens_k", "kv_starts", "kv_lens", "page_table"]
 
 
 class Tile(NamedTuple):
@@ -57,12 +58,14 @@ def _find_block(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Each key's address, and whether to read it."""
     key = start + gl.arange(0, KEYS, gl.SliceLayout(1, COPY))
-    page, place, wanted = locate(source, key, (key >= span.low) & (key < gl.minimum(span.cached, span.high)), PAGE_SIZE)
-    rows = row_starts(k, page, place, source.head)
+    is_cached = (key >= span.low) & (key < gl.minimum(span.cached, span.high))
+    page, offset, wanted = locate(source, key, is_cached, PAGE_SIZE)
+    rows = row_starts(k, page, offset, source.head)
     if fresh is not None:
         is_fresh = (key >= span.cached) & (key < span.high)
-        own = row_starts(fresh, start * 0, key + span.fresh_shift, source.head)
-        rows, wanted = gl.multiple_of(gl.where(is_fresh, own, rows), 16), wanted | is_fresh
+        fresh_rows = row_starts(fresh, start * 0, key + span.fresh_shift, source.head)
+        rows = gl.multiple_of(gl.where(is_fresh, fresh_rows, rows), 16)
+        wanted = wanted | is_fresh
     return rows, wanted
 
 
@@ -86,42 +89,50 @@ def _sweep(
     """The sums, the peak and the total of the span's keys."""
     mains, rests, gain, first, end = tile
     STEP: gl.constexpr = -KEYS if INVARIANT else KEYS
-    origin, blocks, end = span.low, gl.cdiv(gl.maximum(span.high - span.low, 0), KEYS), gl.minimum(end, span.high)
+    origin = span.low
+    blocks = gl.cdiv(gl.maximum(span.high - span.low, 0), KEYS)
+    end = gl.minimum(end, span.high)
     if INVARIANT:
         origin = (span.high - 1) & -KEYS
         blocks = gl.where(blocks > 0, origin // KEYS - span.low // KEYS + 1, 0)
         barrier()
     rows, wanted = _find_block(k, fresh, source, span, origin, PAGE_SIZE)
-    following, wanted_next = _find_block(k, fresh, source, span, origin + STEP, PAGE_SIZE)
+    next_rows, next_wanted = _find_block(k, fresh, source, span, origin + STEP, PAGE_SIZE)
     _copy(mains.index(1), rests.index(1), rows, wanted)
 
     acc, peak, total = _start()
     totals = gl.zeros([ROWS, KEYS], gl.float32, SCORES)  # summed only at the end, since that takes both warpgroups
     for block in range(blocks):
-        start, stage = origin + block * STEP, 1 + block % 2
+        start = origin + block * STEP
+        stage = 1 + block % 2
         barrier()
-        _copy(mains.index(3 - stage), rests.index(3 - stage), following, wanted_next)
+        _copy(mains.index(3 - stage), rests.index(3 - stage), next_rows, next_wanted)
         async_copy.wait_group(1)
         fence_async_shared()
         barrier()
-        keys, scores = mains.index(stage), gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+        keys = mains.index(stage)
+        scores = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
         scores = mma(mains.index(0), keys.permute((1, 0)), scores, use_acc=False, is_async=True)
         scores = mma(rests.index(0), rests.index(stage).permute((1, 0)), scores, is_async=True)
-        following, wanted_next = _find_block(k, fresh, source, span, start + 2 * STEP, PAGE_SIZE)
+        next_rows, next_wanted = _find_block(k, fresh, source, span, start + 2 * STEP, PAGE_SIZE)
         scores = mma_wait(0, deps=[scores])
         key = start + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :]
         logits = gl.where((key >= first[:, None]) & (key < end[:, None]), scores * gain, float("-inf"))
         new_peak = gl.maximum(peak, gl.max(logits, 1))
-        weights, decay = gl.exp2(logits - new_peak[:, None]), gl.exp2(peak - new_peak)
-        p = gl.convert_layout(weights.to(mains.dtype), gl.DotOperandLayout(0, SUMS, k_width=2))
-        peak, pv = new_peak, mma(p, keys, acc * for_values(decay, acc), is_async=True)
+        weights = gl.exp2(logits - new_peak[:, None])
+        decay = gl.exp2(peak - new_peak)
+        operand = gl.convert_layout(weights.to(mains.dtype), gl.DotOperandLayout(0, SUMS, k_width=2))
+        peak = new_peak
+        product = mma(operand, keys, acc * for_values(decay, acc), is_async=True)
         if INVARIANT:
             total = total * decay + invariant_total(weights)
         else:
             totals = totals * decay[:, None] + weights
-        acc, p = mma_wait(0, deps=[pv, p])
+        acc, operand = mma_wait(0, deps=[product, operand])
     async_copy.wait_group(0)
-    return acc, peak, total if INVARIANT else gl.sum(totals, 1)
+    if not INVARIANT:
+        total = gl.sum(totals, 1)
+    return acc, peak, total
 
 
 @jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
@@ -154,6 +165,7 @@ def attend(
     INVARIANT: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = q.base.dtype.element_ty
+    # Gluon has no names for these two steps of a dependent launch.
     if plan is not None:
         gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
@@ -169,24 +181,33 @@ def attend(
     q_outer = sequence if cu_seqlens_q is None else sequence * 0
     kv_start, cached = find_keys(sequence, cu_seqlens_k, kv_starts, kv_lens, capacity)
 
-    mains, rests = rings.allocate(DTYPE, 3, ROWS, MAIN), rings.allocate(DTYPE, 3, ROWS, REST)
+    mains = rings.allocate(DTYPE, 3, ROWS, MAIN)
+    rests = rings.allocate(DTYPE, 3, ROWS, REST)
     copied = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPY))
     queries = row_starts(q, q_outer, q_start + copied // HEADS, copied % HEADS)
     _copy(mains.index(0), rests.index(0), queries, copied < q_count * HEADS)
 
     prefix = cached - q_count if fresh is None else cached
-    low = gl.maximum(prefix + tile * ROWS // HEADS - left, 0)
-    high = gl.minimum(prefix + (tile * ROWS + ROWS - 1) // HEADS + right + 1, prefix + q_count)
+    low = gl.maximum(reach.first_key(prefix + tile * ROWS // HEADS, left), 0)
+    high = reach.last_key(prefix + (tile * ROWS + ROWS - 1) // HEADS, right) + 1
+    high = gl.minimum(high, prefix + q_count)
     high = gl.where(is_real, high, 0)
     table = None if page_table is None else page_table + sequence.to(gl.int64) * table_stride
     source = Source(sequence, kv_start, sequence * 0, table, pages)
     row = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    own = Tile(mains, rests, scale * LOG2_E, prefix + row // HEADS - left, prefix + row // HEADS + right + 1)
+    gain = scale * LOG2_E
+    position = prefix + row // HEADS
+    own_tile = Tile(mains, rests, gain, reach.first_key(position, left), reach.last_key(position, right) + 1)
 
     acc, peak, total = _start()
-    valid, flat_row = row < q_count * HEADS, (q_outer * tokens + q_start) * HEADS + row
-    place = flat_row.to(gl.int64) * splits + split if plan is None else slot.to(gl.int64) * ROWS + row % ROWS
-    column, inside = gl.arange(0, MAIN, gl.SliceLayout(0, SUMS))[None, :], for_values(valid, acc)
+    valid = row < q_count * HEADS
+    flat_row = (q_outer * tokens + q_start) * HEADS + row
+    if plan is None:
+        place = flat_row.to(gl.int64) * splits + split
+    else:
+        place = slot.to(gl.int64) * ROWS + row % ROWS
+    column = gl.arange(0, MAIN, gl.SliceLayout(0, SUMS))[None, :]
+    inside = for_values(valid, acc)
     part = split_out + for_values(place, acc) * MAIN + column
     if INVARIANT:
         # Each split has one segment, and the last all the others. Registers hold only one set of sums, so those of
@@ -196,22 +217,29 @@ def attend(
         for step in range(end - first):
             if step > 0:
                 gl.store(part, acc, inside)
-            start, stop = gl.maximum(low, segments.start(end - 1 - step)), gl.minimum(high, segments.start(end - step))
-            acc, own_peak, own_total = _sweep(own, k, fresh, source, Span(start, stop, cached, 0), PAGE_SIZE, True)
+            start = gl.maximum(low, segments.start(end - 1 - step))
+            stop = gl.minimum(high, segments.start(end - step))
+            acc, own_peak, own_total = _sweep(own_tile, k, fresh, source, Span(start, stop, cached, 0), PAGE_SIZE, True)
             peak, total, decay, weight = segments.shares(peak, total, own_peak, own_total)
             if step > 0:
                 acc = gl.load(part, inside, 0.0) * for_values(decay, acc) + acc * for_values(weight, acc)
         async_copy.wait_group(0)
     else:
         low, high = split_keys(low, high, split, splits)
-        acc, peak, total = _sweep(own, k, fresh, source, Span(low, high, cached, q_start - cached), PAGE_SIZE, False)
+        acc, peak, total = _sweep(
+            own_tile, k, fresh, source, Span(low, high, cached, q_start - cached), PAGE_SIZE, False
+        )
 
-    normaliser, level = finish(peak, total)
+    normaliser, row_lse = finish(peak, total)
     if splits > 1:
-        gl.store(part, acc if INVARIANT else acc * for_values(normaliser, acc), inside)
-        gl.store(split_lse + place, segments.pack(peak, total) if INVARIANT else level, valid)
+        if INVARIANT:
+            gl.store(part, acc, inside)
+            gl.store(split_lse + place, segments.pack(peak, total), valid)
+        else:
+            gl.store(part, acc * for_values(normaliser, acc), inside)
+            gl.store(split_lse + place, row_lse, valid)
     else:
         target = row_starts(out, q_outer, q_start + for_values(row, acc) // HEADS, for_values(row, acc) % HEADS)
         gl.store(target + column, acc * for_values(normaliser, acc), inside)
         if lse is not None:
-            gl.store(lse + flat_row, level, valid)
+            gl.store(lse + flat_row, row_lse, valid)

@@ -1,43 +1,59 @@
-"""The portable attention kernel. The arguments are the fields of `Problem`, which documents them."""
+"""The portable attention kernel. The arguments are fields of `AttentionCall`'s records, which document them."""
 
 import triton
 import triton.language as tl
 
+from ...._kv.kernels.pages import Source, load_rows, row_starts
 from ...._runtime.kernels.bits import depth
 from ...._runtime.kernels.specs import View
 from .. import balance
-from ..common import keys, segments, sequences, softmax
-from ..common.keys import Source
+from ..common import reach, segments, sequences, softmax
 from ..common.logits import MAX_TREE_TOKENS, Rows, Rules
 from ..common.softmax import LOG2_E, State
 from .sweep import Queries, narrowed, sweep
 
 # What changes from call to call stays outside the records: Triton would compile a variant for its value there.
-_INTEGERS = (
-    "batch tokens capacity pages table_stride left right splits xai_length slopes_stride "
-    "mask_sequence_stride mask_head_stride mask_query_stride mask_key_stride mask_height mask_width"
-).split()
-_POINTERS = (
-    "lse cu_seqlens_q cu_seqlens_k kv_starts kv_lens page_table k_scale v_scale sinks slopes boundaries tree_mask "
-    "mask mask_starts mask_offsets carry_lse"
-).split()
-
-
-@triton.jit
-def _last_visible(
-    position: tl.tensor, right: tl.tensor, boundaries: tl.tensor | None, sequence: tl.tensor
-) -> tl.tensor:
-    """Never falls as the position grows."""
-    last = position + right
-    if boundaries is not None:
-        shared, block_end = tl.load(boundaries + 2 * sequence), tl.load(boundaries + 2 * sequence + 1)
-        end = tl.minimum(tl.where(position >= shared, tl.maximum(shared, block_end), shared), 1 << 30).to(tl.int32)
-        last = tl.where(shared >= 0, tl.maximum(last, end - 1), last)
-    return last
+_INTEGERS = [
+    "batch",
+    "tokens",
+    "capacity",
+    "pages",
+    "table_stride",
+    "left",
+    "right",
+    "splits",
+    "xai_length",
+    "slopes_stride",
+    "mask_sequence_stride",
+    "mask_head_stride",
+    "mask_query_stride",
+    "mask_key_stride",
+    "mask_height",
+    "mask_width",
+]
+_POINTERS = [
+    "lse",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "kv_starts",
+    "kv_lens",
+    "page_table",
+    "k_scale",
+    "v_scale",
+    "sinks",
+    "alibi_slopes",
+    "boundaries",
+    "tree_mask",
+    "mask",
+    "mask_starts",
+    "mask_offsets",
+    "carry_lse",
+]
 
 
 @triton.jit
 def _scaled(factor: tl.tensor, scale: tl.tensor | None, head: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Each row's `factor`, times its entry of `scale`, which serves `RUN` heads."""
     result = tl.full(head.shape, factor, tl.float32)
     if scale is not None:
         result *= tl.load(scale + head // RUN).to(tl.float32)
@@ -45,8 +61,9 @@ def _scaled(factor: tl.tensor, scale: tl.tensor | None, head: tl.tensor, RUN: tl
 
 
 @triton.jit
-def _sink(sinks: tl.tensor, head: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    return tl.where(counts, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+def _sink(sinks: tl.tensor, head: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
+    """Only one split wants the sink, and rows outside every sequence have none."""
+    return tl.where(is_wanted, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
 
 
 @triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
@@ -81,10 +98,10 @@ def attend(
     v_factor: tl.tensor,
     k_scale: tl.tensor | None,
     v_scale: tl.tensor | None,
-    softcap: tl.tensor,
+    numbers: tl.tuple,  # the floats of `Scoring`
     xai_length: tl.tensor,
     sinks: tl.tensor | None,
-    slopes: tl.tensor | None,
+    alibi_slopes: tl.tensor | None,
     slopes_stride: tl.tensor,
     boundaries: tl.tensor | None,
     tree_mask: tl.tensor | None,
@@ -115,7 +132,8 @@ def attend(
 
     # Neighbouring programs read neighbouring heads of the same tokens. The last tiles see most keys, so they go first.
     program = tl.program_id(0)
-    kv_head, v_block = program % KV_HEADS, program // KV_HEADS % V_BLOCKS
+    kv_head = program % KV_HEADS
+    v_block = program // KV_HEADS % V_BLOCKS
     split = program // (KV_HEADS * V_BLOCKS) % splits
     if FEATURES.invariant:
         split = splits - 1 - split  # the long segments go first, as they do in a plan
@@ -129,40 +147,53 @@ def attend(
     sequence = tl.where(is_real, sequence, 0)
     q_outer = sequence if cu_seqlens_q is None else sequence * 0
     kv_start, cached = sequences.find_keys(sequence, cu_seqlens_k, kv_starts, kv_lens, capacity)
-    prefix = cached if HAS_FRESH else cached - q_count
+    prefix = cached if HAS_FRESH else cached - q_count  # the position of the sequence's first query
 
     row = tile * ROWS + tl.arange(0, ROWS)
-    token, head = row // GROUP, kv_head * GROUP + row % GROUP
+    token = row // GROUP
+    head = kv_head * GROUP + row % GROUP
     valid = token < q_count
-    q_rows = keys.row_starts(q, q_outer, q_start + token, head)
+    q_rows = row_starts(q, q_outer, q_start + token, head)
     DTYPE: tl.constexpr = tl.float32 if FEATURES.upcast else q.base.dtype.element_ty
-    q_main = keys.load_rows(q_rows, valid, 0, TILES.qk_main, FEATURES.qk_dim, False, None, DTYPE)
+    q_main = load_rows(q_rows, valid, 0, TILES.qk_main, FEATURES.qk_dim, False, None, DTYPE)
     q_rest = q_main
     if TILES.qk_rest > 0:
-        q_rest = keys.load_rows(q_rows, valid, TILES.qk_main, TILES.qk_rest, FEATURES.qk_dim, False, None, DTYPE)
+        q_rest = load_rows(q_rows, valid, TILES.qk_main, TILES.qk_rest, FEATURES.qk_dim, False, None, DTYPE)
 
     # Between them the rows see the keys low .. high - 1, and each sees shared_low .. shared_high - 1.
-    top, bottom = prefix + tile * ROWS // GROUP, prefix + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, q_count - 1)
-    low, high = top - left, _last_visible(bottom, right, boundaries, sequence) + 1
-    shared_low, shared_high = bottom - left, _last_visible(top, right, boundaries, sequence) + 1
-    position, ancestors, tree, tree_start = prefix + token, token, tree_mask, prefix + q_count
+    top = prefix + tile * ROWS // GROUP
+    bottom = prefix + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, q_count - 1)
+    low = reach.first_key(top, left)
+    high = reach.last_key(bottom, right, boundaries, sequence) + 1
+    shared_low = reach.first_key(bottom, left)
+    shared_high = reach.last_key(top, right, boundaries, sequence) + 1
+    position = prefix + token
+    ancestors = token  # never read without a tree
+    tree = tree_mask
+    tree_start = prefix + q_count
     if FEATURES.tree:
         has_tree = q_count <= MAX_TREE_TOKENS
         tree = tree_mask + q_outer * tokens + q_start
         ancestors = tl.load(tree + token, valid & has_tree, 1)
         position = tl.where(has_tree, prefix + depth(ancestors), position)
         tree_start = tl.where(has_tree, prefix, tree_start)
-        low, shared_high = tl.where(has_tree, prefix - left, low), tl.minimum(shared_high, tree_start)
+        low = tl.where(has_tree, reach.first_key(prefix, left), low)
+        shared_high = tl.minimum(shared_high, tree_start)
     low = tl.maximum(low, cached if CACHED is None else 0)
-    high = tl.where(is_real, tl.minimum(high, cached if FRESH is None else cached + q_count), 0)
+    keys_end = cached if FRESH is None else cached + q_count
+    high = tl.where(is_real, tl.minimum(high, keys_end), 0)
     if not FEATURES.invariant:
         low, high = sequences.split_keys(low, high, split, splits)
 
-    temperature, slope, row_start, row_width = token, token, token, token
-    if FEATURES.xai:
+    # A record cannot hold None here, so `token` stands in for what an option that is off would need.
+    temperature = token
+    slope = token
+    row_start = token
+    row_width = token
+    if FEATURES.scoring.xai_length:
         temperature = tl.log2(tl.maximum(position, xai_length).to(tl.float32)) / tl.log2(xai_length.to(tl.float32))
-    if FEATURES.alibi:
-        slope = tl.load(slopes + sequence * slopes_stride + head).to(tl.float32) * LOG2_E
+    if FEATURES.scoring.alibi_slopes:
+        slope = tl.load(alibi_slopes + sequence * slopes_stride + head).to(tl.float32) * LOG2_E
     if FEATURES.flat_mask:
         offset = 0 if mask_offsets is None else tl.load(mask_offsets + sequence).to(tl.int64)
         row_start = token.to(tl.int64) * (offset + prefix + q_count) + offset
@@ -173,12 +204,14 @@ def attend(
         row_start = sequence.to(tl.int64) * mask_sequence_stride + head.to(tl.int64) * mask_head_stride
         row_start += token.to(tl.int64) * mask_query_stride
         row_width = tl.where(token < mask_height, mask_width, 0)
-    last = _last_visible(prefix + token, right, boundaries, sequence)
-    rows = Rows(valid, token, position, position - left, last, temperature, slope, ancestors, row_start, row_width)
-    rules = Rules(softcap * LOG2_E, tree, tree_start, mask, mask_key_stride)
+    last = reach.last_key(prefix + token, right, boundaries, sequence)
+    first = reach.first_key(position, left)
+    rows = Rows(valid, token, position, first, last, temperature, slope, ancestors, row_start, row_width)
+    rules = Rules(numbers, numbers.softcap * LOG2_E, tree, tree_start, mask, mask_key_stride)
 
     state = softmax.start(ROWS, TILES.v_block)
     v_first = v_block * TILES.v_block
+    shared = (shared_low, shared_high)
     if CACHED is not None:
         table = None if page_table is None else page_table + sequence.to(tl.int64) * table_stride
         gain = _scaled(scale * k_factor * LOG2_E, k_scale, head, FEATURES.k_scale_run)
@@ -188,41 +221,48 @@ def attend(
         source = Source(sequence, kv_start, kv_head, table, pages)
         if FEATURES.invariant:
             # Each split has one segment. The last split, where the fold starts, has the sink and all the others.
-            first, is_last = segments.index(low) + split, split == splits - 1
-            end = tl.where(is_last, segments.count(high), first + 1)
+            first_segment = segments.index(low) + split
+            is_last = split == splits - 1
+            end_segment = tl.where(is_last, segments.count(high), first_segment + 1)
             if sinks is not None:
                 peak, total = segments.from_sink(_sink(sinks, head, is_real & is_last))
                 state = State(state.acc, peak, total)
-            for step in range(end - first):
-                start, stop = segments.start(end - 1 - step), segments.start(end - step)
+            for step in range(end_segment - first_segment):
+                start = segments.start(end_segment - 1 - step)
+                stop = segments.start(end_segment - step)
+                empty = softmax.start(ROWS, TILES.v_block)
+                start = tl.maximum(low, start)
+                stop = tl.minimum(high, stop)
                 acc, peak, total = sweep(
-                    softmax.start(ROWS, TILES.v_block), queries, k, v, source, rows, rules, tl.maximum(low, start),
-                    tl.minimum(high, stop), shared_low, shared_high, CACHED, TILES, FEATURES,
-                )  # fmt: skip
+                    empty, queries, k, v, source, rows, rules, start, stop, shared, CACHED, TILES, FEATURES
+                )
                 acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
                 state = segments.fold(state, State(acc, peak, total))
         else:
+            stop = tl.minimum(high, cached)
             acc, peak, total = sweep(
-                state, queries, k, v, source, rows, rules,
-                low, tl.minimum(high, cached), shared_low, shared_high, CACHED, TILES, FEATURES,
-            )  # fmt: skip
-            state = State(acc * _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None], peak, total)
+                state, queries, k, v, source, rows, rules, low, stop, shared, CACHED, TILES, FEATURES
+            )
+            acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
+            state = State(acc, peak, total)
     if FRESH is not None:
         queries = Queries(q_main, q_rest, _scaled(scale * LOG2_E, None, head, 1), v_first)
+        fresh_source = Source(q_outer, q_start - cached, kv_head, None, pages)
+        fresh_low = tl.maximum(low, cached)
         state = sweep(
-            state, queries, fresh_k, fresh_v, Source(q_outer, q_start - cached, kv_head, None, pages), rows, rules,
-            tl.maximum(low, cached), high, shared_low, shared_high, FRESH, TILES, FEATURES,
-        )  # fmt: skip
+            state, queries, fresh_k, fresh_v, fresh_source, rows, rules, fresh_low, high, shared, FRESH, TILES, FEATURES
+        )
+
     if sinks is not None and not FEATURES.invariant:
         state = softmax.add_result(state, _sink(sinks, head, is_real & (split == 0)), 0.0)
     column = v_first + tl.arange(0, TILES.v_block)[None, :]
     inside = valid[:, None] & (column < FEATURES.v_dim)
     flat_row = (q_outer * tokens + q_start + token).to(tl.int64) * FEATURES.heads + head
     if FEATURES.carry:
-        level = tl.load(carry_lse + flat_row, valid & (split == 0), float("-inf")) * LOG2_E
-        carry_rows = keys.row_starts(carry, q_outer, q_start + token, head)[:, None] + column
-        carried = tl.load(carry_rows, inside & (level != float("-inf"))[:, None], 0.0)
-        state = softmax.add_result(state, level, carried)
+        carried_lse = tl.load(carry_lse + flat_row, valid & (split == 0), float("-inf")) * LOG2_E
+        carry_rows = row_starts(carry, q_outer, q_start + token, head)[:, None] + column
+        carried = tl.load(carry_rows, inside & (carried_lse != float("-inf"))[:, None], 0.0)
+        state = softmax.add_result(state, carried_lse, carried)
 
     normaliser, row_lse = softmax.finish(state.peak, state.total)
     result = state.acc * normaliser[:, None]
@@ -230,11 +270,15 @@ def attend(
         place = flat_row * splits + split
         if plan is not None:
             place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
-        part_lse = segments.pack(state.peak, state.total) if FEATURES.invariant else row_lse
-        part = state.acc if FEATURES.invariant else result
+        if FEATURES.invariant:
+            part_lse = segments.pack(state.peak, state.total)
+            part = state.acc
+        else:
+            part_lse = row_lse
+            part = result
         tl.store(split_out + place[:, None] * FEATURES.v_dim + column, part, inside)
         tl.store(split_lse + place, part_lse, valid & (v_block == 0))
     else:
-        tl.store(keys.row_starts(out, q_outer, q_start + token, head)[:, None] + column, result, inside)
+        tl.store(row_starts(out, q_outer, q_start + token, head)[:, None] + column, result, inside)
         if lse is not None:
             tl.store(lse + flat_row, row_lse, valid & (v_block == 0))

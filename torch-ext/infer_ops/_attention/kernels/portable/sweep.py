@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ...._kv.kernels.pages import Source, load_rows, locate, row_starts
 from ...._runtime.kernels.specs import View
-from ..common import keys, logits, softmax
-from ..common.keys import Source
+from ..common import logits, softmax
 from ..common.logits import Rows, Rules
 from ..common.softmax import State
 
 
 class Queries(NamedTuple):
-    main: Any
+    main: Any  # the first `Tiles.qk_main` columns
     rest: Any
     gain: Any  # each row's scale
     v_first: Any  # the first column of the values that this program sums
@@ -22,7 +22,8 @@ class Queries(NamedTuple):
 @triton.jit
 def narrowed(queries: Queries) -> Queries:
     """As fp16. A power of two moves from each row into its gain, which puts the row's largest element near 2^14."""
-    main, rest = queries.main.to(tl.float32), queries.rest.to(tl.float32)
+    main = queries.main.to(tl.float32)
+    rest = queries.rest.to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(main), 1), tl.max(tl.abs(rest), 1))
     exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64), 254)
     factor = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
@@ -42,11 +43,12 @@ def _step(
     start: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    EDGE: tl.constexpr,
+    EDGE: tl.constexpr,  # whether some row may not see some key of the block
     PART: tl.constexpr,
     TILES: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> State:
+    """Folds in the block of keys from `start` on."""
     q_main, q_rest, gain, v_first = queries
     DTYPE: tl.constexpr = q_main.dtype
     FP8: tl.constexpr = PART.fp8
@@ -56,23 +58,23 @@ def _step(
     wanted = key < high if EDGE else tl.full([PART.keys], True, tl.int1)
     if FEATURES.invariant:
         wanted &= key >= low
-    page, place, readable = keys.locate(source, key, wanted, PART.page_size)
+    page, offset, readable = locate(source, key, wanted, PART.page_size)
 
-    k_rows = keys.row_starts(k, page, place, source.head)
-    k_main = keys.load_rows(k_rows, readable, 0, MAIN, QK, MAIN <= QK, FP8, DTYPE)
+    k_rows = row_starts(k, page, offset, source.head)
+    k_main = load_rows(k_rows, readable, 0, MAIN, QK, MAIN <= QK, FP8, DTYPE)
     products = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
     if TILES.qk_rest > 0:
-        k_rest = keys.load_rows(k_rows, readable, MAIN, TILES.qk_rest, QK, MAIN + TILES.qk_rest == QK, FP8, DTYPE)
+        k_rest = load_rows(k_rows, readable, MAIN, TILES.qk_rest, QK, MAIN + TILES.qk_rest == QK, FP8, DTYPE)
         products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
     if PART.v_in_k:
         values = k_main
     else:
-        v_rows = keys.row_starts(v, page, place, source.head)
+        v_rows = row_starts(v, page, offset, source.head)
         WHOLE: tl.constexpr = FEATURES.v_dim % TILES.v_block == 0
-        values = keys.load_rows(v_rows, readable, v_first, TILES.v_block, FEATURES.v_dim, WHOLE, FP8, DTYPE)
+        values = load_rows(v_rows, readable, v_first, TILES.v_block, FEATURES.v_dim, WHOLE, FP8, DTYPE)
 
     position = logits.key_positions(key, wanted, rules, FEATURES) if EDGE else key
-    block = logits.shape(products, gain, position, rows, rules, FEATURES)
+    block = logits.apply_scoring(products, gain, position, rows, rules, FEATURES)
     if EDGE:
         visible = logits.in_reach(key, position, wanted, rows, rules, FEATURES)
         if PART.masked:
@@ -94,13 +96,13 @@ def sweep(
     rules: Rules,
     low: tl.tensor,
     high: tl.tensor,
-    shared_low: tl.tensor,
-    shared_high: tl.tensor,
+    shared: tl.tuple,
     PART: tl.constexpr,
     TILES: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> State:
-    """Visits the keys `low .. high - 1`. Every row sees those among them in `shared_low .. shared_high - 1`."""
+    """Visits the keys `low .. high - 1`. Every row sees those among them that are in the range `shared`."""
+    shared_low, shared_high = shared
     KEYS: tl.constexpr = PART.keys
     # Loading page ids is a level of its own in the pipeline, and Triton shares the stages out between the levels.
     STAGES: tl.constexpr = 1 + TILES.lookahead * (2 if PART.page_size > 0 else 1)
@@ -111,6 +113,7 @@ def sweep(
             start = (end - 1 - block) * KEYS
             state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
     elif TILES.interior and not PART.masked:
+        # Interior blocks are those that every row sees whole.
         leading = tl.cdiv(tl.maximum(shared_low - low, 0), KEYS)
         interior = tl.maximum(tl.maximum(tl.minimum(high, shared_high) - low, 0) // KEYS - leading, 0)
         for block in tl.range(leading, leading + interior, num_stages=STAGES):

@@ -1,0 +1,1 @@
+"""The ways in which keys and values can be stored."""
