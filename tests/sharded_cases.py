@@ -36,13 +36,31 @@ def edges(ops, rank, ranks):
     last_two = dist.new_group([ranks - 2, ranks - 1])
     if rank >= ranks - 2:
         assert (ops.sharded_attention(q, v, v, group=last_two) == ranks - 1.5).all()
+    else:
+        with pytest.raises(ValueError, match="group must include the calling process"):
+            ops.sharded_attention(q, v, v, group=last_two)
 
     compiled = torch.compile(ops.sharded_attention, fullgraph=True, backend="aot_eager")
     assert (compiled(q, v, v, causal=True, shard_lens=[1] * ranks) == (ranks - 1) / 2).all()
 
 
+def gradients(ops, rank, ranks):
+    for dtype in torch.float32, torch.float16:
+        q = filled([0], DEVICE, dtype=dtype).requires_grad_()
+        v = filled([rank], DEVICE, dtype=dtype)
+        for inputs in (q, v, v), (q[None], v[None], v[None]):
+            out, lse = ops.sharded_attention(*inputs, return_lse=True)
+            assert (out == (ranks - 1) / 2).all()
+            for result in out, lse:
+                with pytest.raises(NotImplementedError, match="forward only"):
+                    result.sum().backward()
+
+
 def errors(ops, rank, ranks):
     q = filled([0], DEVICE)
+    for group in "x", 0:
+        with pytest.raises(TypeError, match="group must be a torch.distributed process group or None, got"):
+            ops.sharded_attention(q, q, q, group=group)
     with pytest.raises(ValueError, match="window must be at least 1" if rank == 1 else "rank 1 refused"):
         ops.sharded_attention(q, q, q, window=0 if rank == 1 else 1)
     with pytest.raises((TypeError, ValueError), match="q must" if rank == 1 else "rank 1 refused"):
@@ -66,6 +84,7 @@ def main(build, store, rank, ranks):
             exact(ops, rank, lengths, queries, queries == 1, causal=True)
         exact(ops, rank, lengths, 9, False, window=30, softcap=2.0, sinks=sinks)
     edges(ops, rank, ranks)
+    gradients(ops, rank, ranks)
     dist.destroy_process_group()
 
 

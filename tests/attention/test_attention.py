@@ -113,6 +113,17 @@ def test_rows_outside_every_sequence_are_cleared(ops, device, splits, queries):
         assert (out[padding] == 0).all() and (lse[padding] == -torch.inf).all()
 
 
+@pytest.mark.parametrize("options", [{"num_splits": 1}, {"num_splits": 3}, {"batch_invariant": True}], ids=str)
+def test_rows_outside_every_sequence_have_no_sink(ops, device, options):
+    batch = Batch(device, [(8, 40)], heads=(2, 1))
+    (q,), (k,), (v,) = batch.q, batch.k, batch.v
+    sinks = batch.randn(2)
+    out, lse = ops.attention(q, k, v, cu_seqlens_q=ints([3, 5], device), sinks=sinks, return_lse=True, **options)
+    reference.check(out[3:5], lse[3:5], q[3:5], k, v, sinks=sinks)
+    for padding in slice(0, 3), slice(5, None):
+        assert (out[padding] == 0).all() and (lse[padding] == -torch.inf).all()
+
+
 def test_one_query_a_sequence_without_a_token_axis(ops, device):
     batch = Batch(device, [(1, 20), (1, 3), (1, 41)])
     k, v, table, lengths = batch.pages(1)

@@ -54,6 +54,19 @@ def test_sinks_and_an_fp32_output(ops):
     batch.check(batch.packed(ops, causal=True, sinks=sinks, out_dtype=torch.float32), True, sinks=sinks)
 
 
+@pytest.mark.parametrize("options", [{}, {"num_splits": 1}, {"batch_invariant": True}], ids=str)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_rows_outside_every_sequence_have_no_sink(ops, dim, options):
+    batch = Batch(GPU, [(300, 200), (129, 0), (2, 70)], (4, 2), (dim, dim), torch.bfloat16)
+    sinks = 4 + batch.randn(4)
+    q = torch.cat([poison((5, 4, dim), torch.bfloat16, GPU), *batch.q, poison((140, 4, dim), torch.bfloat16, GPU)])
+    sums = running_sum(batch.q_lens, GPU, start=5)
+    out, lse = ops.paged_attention(q, *batch.pages(16), cu_seqlens_q=sums, sinks=sinks, return_lse=True, **options)
+    batch.check((out[5:-140], lse[5:-140]), True, sinks=sinks)
+    for padding in slice(0, 5), slice(-140, None):
+        assert (out[padding] == 0).all() and (lse[padding] == -torch.inf).all()
+
+
 RAGGED = [(300, 1300), (1, 513), (0, 40), (129, 0), (64, 191), (200, 65), (128, 256), (63, 63)]
 
 

@@ -21,12 +21,19 @@ def test_it_leaves_the_generator_alone(ops, device):
         ({"page_size": 0}, ValueError, "page_size must be at least 1"),
         ({"window": 0}, ValueError, "window must be at least 1"),
         ({"index_dtype": torch.int16}, TypeError, "index_dtype"),
+        ({"dtype": "bfloat16"}, TypeError, "^dtype must be one of torch.float16, .* got 'bfloat16'"),
+        ({"dtype": torch.float64}, TypeError, "^dtype must be one of"),
+        ({"kv_dtype": torch.float16}, TypeError, "kv_dtype must be one of torch.bfloat16, torch.float8"),
+        ({"logits_dtype": torch.int32}, TypeError, "logits_dtype must be one of"),
+        ({"device": "gpu"}, ValueError, "device must be one that torch can use on this machine, got 'gpu'"),
+        ({"device": "cuda:99"}, ValueError, "device must be one that torch can use"),
+        ({"device": 1.5}, TypeError, "device must be a torch.device or its name, got float"),
         ({"values_in_keys": True, "v_head_dim": 256}, ValueError, "v_head_dim must be at most"),
     ],
 )
 def test_bad_arguments(ops, options, error, message):
     with pytest.raises(error, match=message):
-        ops.warmup(**SHAPE | options, device="cpu")
+        ops.warmup(**SHAPE | {"device": "cpu"} | options)
 
 
 @pytest.mark.gpu

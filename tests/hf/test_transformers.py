@@ -79,19 +79,19 @@ def generation(mask, **options):
 def test_generation_from_a_padded_batch(route, device, family, problems):
     compare(models.tiny(family, device), route, generation(padding("left", device), max_new_tokens=2))
     # On a GPU, a layer that is like the one before repeats its launches and never reaches the core.
-    assert len(problems) in (2, 4) and all(problem.mask is None for problem in problems)
+    assert len(problems) in (2, 4) and all(problem.visibility.mask is None for problem in problems)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("kind", ["none", "left", "right"])
 def test_plain_padding_needs_no_mask(route, family, kind, problems):
     compare(models.tiny(family, "cpu"), route, real_logits(padding(kind)))
-    assert [problem.mask for problem in problems] == [None, None]
+    assert [problem.visibility.mask for problem in problems] == [None, None]
 
 
 def test_gaps_need_one_row_of_a_mask(registered, problems):
     compare(models.tiny("gpt_oss", "cpu"), registered, real_logits(padding("gaps")))
-    assert [problem.mask.shape for problem in problems] == [(3, 1, 1, TOKENS)] * 2
+    assert [problem.visibility.mask.shape for problem in problems] == [(3, 1, 1, TOKENS)] * 2
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
@@ -99,7 +99,7 @@ def test_gaps_need_one_row_of_a_mask(registered, problems):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_caches(registered, family, kind, cache, problems):
     compare(models.tiny(family, "cpu"), registered, generation(padding(kind), cache_implementation=cache))
-    assert all(problem.mask is None or problem.mask.shape[2] == 1 for problem in problems)
+    assert all(problem.visibility.mask is None or problem.visibility.mask.shape[2] == 1 for problem in problems)
 
 
 @pytest.mark.parametrize("kind", ["none", "left"])
@@ -151,7 +151,7 @@ def test_prefill_in_chunks_into_a_static_cache(registered, masked):
 def test_packed_position_ids(registered, problems):
     inputs = {"input_ids": IDS.to(BEST), "position_ids": PACKED.to(BEST), "use_cache": False}
     compare(models.tiny("gemma2", BEST), registered, lambda model: model(**inputs).logits)
-    assert [(x.mask, x.cu_seqlens_q.tolist()) for x in problems] == [(None, [0, 6, 9, 12, 13, 18, 27])] * 2
+    assert [(x.visibility.mask, x.queries.cu_seqlens.tolist()) for x in problems] == [(None, [0, 6, 9, 12, 13, 18, 27])] * 2
 
 
 @pytest.mark.parametrize("row", [0, 2], ids=["packed", "not from 0"])
@@ -207,7 +207,7 @@ def test_a_window_counts_the_query_itself(registered, device):
 def test_autocast(registered, problems):
     with torch.autocast("cpu", torch.bfloat16):
         compare(models.tiny("llama", "cpu"), registered, real_logits(padding("left")), tolerance=0.2)
-    assert {problem.q.dtype for problem in problems} == {torch.bfloat16}
+    assert {problem.queries.q.dtype for problem in problems} == {torch.bfloat16}
 
 
 def test_a_padded_prefill_compiles_as_one_graph(registered):

@@ -1,7 +1,7 @@
 """Copies keys and values row by row, for pages that are too small for TMA. It takes a whole warpgroup.
 
-This is the look-up of `_kv/kernels/pages.py` in two halves: `_look_up` loads page ids a block ahead, as int32, since the
-producer has few registers, and `_refill` turns them into addresses.
+This is the look-up of `_kv/kernels/pages.py` in two halves: `_look_up` loads page ids a block ahead, as int32, since
+the producer has few registers, and `_refill` turns them into addresses.
 """
 
 from typing import Any, NamedTuple
