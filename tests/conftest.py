@@ -42,6 +42,7 @@ MARKERS = {
     "gpu": "needs a GPU; skipped without one",
     "model": "downloads a real model",
     "compile_matrix": "the slow offline compile of every tuning row; `make test-compile` runs it",
+    "sweep": "one of the many model types that `make test` leaves to `make test-sweep`",
     "timeout(seconds)": "replaces the default time-out, where pytest-timeout is installed",
 }
 GLUON_KERNELS = ("hopper", "latent")

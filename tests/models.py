@@ -31,6 +31,28 @@ FAMILIES = {
     "mistral": {"sliding_window": WINDOW},
     "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
     "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "cohere2": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "phi": {"partial_rotary_factor": 0.5},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": WINDOW,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+    },
 }
 
 
@@ -40,7 +62,11 @@ def tiny(family, device, **changes):
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     model.set_experts_implementation("eager")
-    return model.to(device).eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if name.endswith(("norm.weight", "bias", "sinks")):  # they start as ones or zeros, which would hide a fault
+            weight += 0.2 * torch.randn_like(weight)
+    return model.to(device)
 
 
 def word_tokenizer():

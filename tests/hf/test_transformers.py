@@ -151,7 +151,9 @@ def test_prefill_in_chunks_into_a_static_cache(registered, masked):
 def test_packed_position_ids(registered, problems):
     inputs = {"input_ids": IDS.to(BEST), "position_ids": PACKED.to(BEST), "use_cache": False}
     compare(models.tiny("gemma2", BEST), registered, lambda model: model(**inputs).logits)
-    assert [(x.visibility.mask, x.queries.cu_seqlens.tolist()) for x in problems] == [(None, [0, 6, 9, 12, 13, 18, 27])] * 2
+    assert [(x.visibility.mask, x.queries.cu_seqlens.tolist()) for x in problems] == [
+        (None, [0, 6, 9, 12, 13, 18, 27])
+    ] * 2
 
 
 @pytest.mark.parametrize("row", [0, 2], ids=["packed", "not from 0"])
@@ -255,6 +257,20 @@ def test_loading_the_package_imports_no_transformers(repo_id):
     script = f"import kernels, sys; kernels.get_kernel({repo_id!r}, version=1).hf.register; print(sorted(sys.modules))"
     loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert "'torch'" in loaded and "'transformers'" not in loaded
+
+
+def test_continuous_batching_by_repo_name(by_repo):
+    model = models.tiny("llama", BEST)
+    prompts = [IDS[row, : TOKENS - 3 * row].tolist() for row in range(3)]
+    expected = [
+        model.generate(IDS.new_tensor([ids]).to(BEST), max_new_tokens=5)[0, len(ids) :].tolist() for ids in prompts
+    ]
+    model.set_attn_implementation(f"{by_repo}:flash2", allow_all_kernels=True)
+    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
+    results = model.generate_batch(prompts, config, batching, progress_bar=False)
+    assert [results[f"req_{row}"].generated_tokens for row in range(3)] == expected
+    assert by_repo in model.config._attn_implementation
 
 
 @pytest.mark.model

@@ -4,14 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
+from .._models import private
+from .._models.attention_call import Scoring, read_scoring, wants_weights
 from .._runtime import checks as check
 from ..attention import attention
-from ._masks import Visibility, describe_mask
+from ._masks import describe_mask, refuse_own_attention
+from ._packing import with_boundaries
 from ._stored import NAME, Stored
+from ._visibility import LazyMask, Visibility
 
-# Keywords by which some models change what attention computes. All others are a model's own, passing through.
-UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
+ADVICE = 'Use attn_implementation="sdpa" or "eager"'
 
 
 def register() -> str:
@@ -20,64 +24,96 @@ def register() -> str:
 
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, describe_mask)
+    private.refuse_unloadable_models(NAME, refuse_own_attention)
     return NAME
 
 
 def attend(
-    module: torch.nn.Module,
+    module: Module,
     query: Tensor,
     key: Tensor | Stored,
     value: Tensor | Stored,
     attention_mask: Visibility | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Tensor | None = None,
-    **kwargs: Any,
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[B, heads, tokens, dim]` tensors and returns `[B, tokens, heads, dim]`. A mask alone says what is seen."""
-    _refuse_unsupported(dropout, kwargs)
-    if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        seen = Visibility(causal, sliding_window)
-    elif isinstance(attention_mask, Visibility):
-        seen = attention_mask
-    else:
-        seen = Visibility(mask=check.tensor("attention_mask", attention_mask, (torch.bool, *check.FLOATS), dims=(4,)))
+    """Takes `[B, heads, tokens, dim]` tensors and returns `[B, tokens, heads, dim]`."""
+    arguments |= {"dropout": dropout, "scaling": scaling}
+    if wants_weights(module, arguments):
+        raise NotImplementedError('output_attentions needs attn_implementation="eager": infer-ops stores no weights')
+    scoring = read_scoring(module, query, arguments, "hf.register()", ADVICE)
+    visibility = _read_visibility(module, attention_mask, arguments)
 
-    device = query.device.type
     # Under autocast, rotary embedding leaves the queries and keys in fp32, and the values are not.
-    autocast = not query.is_meta and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if autocast else query.dtype
+    dtype = query.dtype
+    if not query.is_meta and torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
     q = query.transpose(1, 2).to(dtype)
     if isinstance(key, Stored):
-        seen = seen if cu_seq_lens_q is None else seen._replace(cu_seqlens=cu_seq_lens_q)
-        return key.attend(module, q, seen, scale=scaling, softcap=softcap or None, sinks=s_aux), None
-    k, v = (x.transpose(1, 2).to(dtype) for x in (key, value))
-
-    if seen.cu_seqlens is not None and cu_seq_lens_q is None:
-        cu_seq_lens_q = cu_seq_lens_k = seen.cu_seqlens
-    elif seen.mask is not None or seen.kv_lens is not None:
-        cu_seq_lens_q = cu_seq_lens_k = None
-    if cu_seq_lens_q is not None:
-        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    out = attention(
-        q, k, v, causal=seen.causal, window=seen.window, mask=seen.mask, kv_starts=seen.kv_starts, kv_lens=seen.kv_lens,
-        cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k, scale=scaling, softcap=softcap or None, sinks=s_aux,
-    )  # fmt: skip
-    assert isinstance(out, Tensor)
-    return out.view(query.shape[0], query.shape[2], *out.shape[-2:]), None
+        return key.attend(module, q, visibility, **scoring._asdict()), None
+    k = key.transpose(1, 2).to(dtype)
+    v = value.transpose(1, 2).to(dtype)
+    out = _attend_to_tensors(q, k, v, visibility, scoring, arguments)
+    return out.view(*q.shape[:3], v.shape[3]), None
 
 
-def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
-    if dropout:
-        raise NotImplementedError(f"dropout must be 0, since infer-ops is for inference; got {dropout}. Call eval()")
-    if kwargs.get("output_attentions"):
-        raise NotImplementedError('output_attentions needs attn_implementation="eager": infer-ops stores no weights')
-    for name in UNSUPPORTED:
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(f"this model passes {name} to its attention, which infer-ops does not support")
+def _read_visibility(module: Module, mask: Visibility | Tensor | None, arguments: dict[str, Any]) -> Visibility:
+    if isinstance(mask, LazyMask):
+        if mask.drawn is None:
+            return mask.visibility
+        mask = mask.drawn  # the model may have edited it in place
+    if isinstance(mask, Visibility):
+        return mask
+    if mask is not None:
+        return Visibility(mask=check.tensor("attention_mask", mask, (torch.bool, *check.FLOATS), dims=(4,)))
+    # Without a mask, eager attention sees every key, whatever `is_causal` says. Many models set that flag wrongly.
+    if _has_eager_attention(type(module)):
+        return Visibility()
+    is_causal = arguments.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    return Visibility(is_causal, arguments.get("sliding_window"))
+
+
+@torch.compiler.assume_constant_result
+def _has_eager_attention(module_class: type[Module]) -> bool:
+    return private.eager_attention_of(module_class) is not None
+
+
+def _attend_to_tensors(
+    q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, arguments: dict[str, Any]
+) -> Tensor:
+    batch, tokens = q.shape[:2]
+    cu_seqlens_q = arguments.get("cu_seq_lens_q")
+    cu_seqlens_k = arguments.get("cu_seq_lens_k")
+    if cu_seqlens_q is None:
+        cu_seqlens_q = cu_seqlens_k = visibility.cu_seqlens
+    elif k.shape[1] == tokens:
+        visibility = with_boundaries(visibility, cu_seqlens_q, batch, tokens)
+        cu_seqlens_q = cu_seqlens_k = visibility.cu_seqlens
+    elif cu_seqlens_k is None or visibility.mask is not None or visibility.kv_lens is not None:
+        raise NotImplementedError(
+            "with cached keys, cu_seq_lens_q needs cu_seq_lens_k, and goes with neither padding nor a static cache. "
+            "Pass use_cache=False, or give each text a row of its own"
+        )
+
+    if cu_seqlens_q is not None:
+        q = q.flatten(0, 1)
+        k = k.flatten(0, 1)
+        v = v.flatten(0, 1)
+    return attention(
+        q,
+        k,
+        v,
+        causal=visibility.causal,
+        window=visibility.window,
+        mask=visibility.mask,
+        kv_starts=visibility.kv_starts,
+        kv_lens=visibility.kv_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        scale=scoring.scale,
+        softcap=scoring.softcap,
+        sinks=scoring.sinks,
+    )

@@ -15,9 +15,9 @@ from . import _rounds, _stored
 from ._cache import StoringCache, StoringLayer
 from ._eviction import Policy, evict
 from ._head_pages import HeadPages
-from ._masks import Visibility
 from ._rounds import Round
 from ._stored import Stored
+from ._visibility import Visibility
 
 NAME = "CompressedCache"
 

@@ -18,8 +18,8 @@ from .._runtime import checks as check
 from .._runtime.gradients import refuse_gradients
 from . import _stored
 from ._cache import StoringCache, StoringLayer
-from ._masks import Visibility
 from ._stored import Stored
+from ._visibility import Visibility
 
 NAME = "OffloadedCache"
 

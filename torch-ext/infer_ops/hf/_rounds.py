@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._masks import Visibility
+from ._visibility import Visibility
 
 
 class Round(NamedTuple):
@@ -23,10 +23,10 @@ def real_tokens(seen: Visibility, tokens: int, keys: int, name: str) -> Tensor |
         raise NotImplementedError(f"{name} serves causal attention, with padding as its only mask")
     if seen.mask is not None:
         return seen.mask[:, 0, 0, keys - tokens :]
-    if seen.kv_starts is None or seen.ends is None:
+    if seen.kv_starts is None or seen.kv_ends is None:
         return None
     position = torch.arange(keys - tokens, keys, device=seen.kv_starts.device)
-    return (position >= seen.kv_starts[:, None]) & (position < seen.ends[:, None])
+    return (position >= seen.kv_starts[:, None]) & (position < seen.kv_ends[:, None])
 
 
 def plan(real: Tensor | None, tokens: int, before: list[int], budget: int, chunk: int) -> list[Round]:

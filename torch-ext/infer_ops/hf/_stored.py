@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from ._masks import Visibility
+from ._visibility import Visibility
 
 NAME = "infer_ops"
 
