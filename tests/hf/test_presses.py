@@ -237,8 +237,12 @@ def test_what_is_unsupported_is_named(ops):
             pass
     with pytest.warns(UserWarning, match="is used outside"):
         model(IDS, **{CACHE: cache})
-    with pytest.raises(NotImplementedError, match="GPT2Model has none"):
-        press(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=9))).__enter__()
+    with pytest.raises(NotImplementedError, match="cannot serve bloom, whose layers do not each make one call"):
+        press(models.tiny("bloom", BEST)).__enter__()
+    with press(model), pytest.raises(NotImplementedError, match="use_cache=False"):
+        model.generate(IDS, max_new_tokens=2, use_cache=False)
+    with press(model), pytest.raises(NotImplementedError, match="continuous batching"):
+        model.generate_batch(IDS.tolist())
     with pytest.warns(UserWarning, match="the press does nothing"), press(models.tiny("mistral", BEST)):
         pass
     with pytest.raises(ValueError, match="compression_ratio must be at least 0 and below 1, got 1"):

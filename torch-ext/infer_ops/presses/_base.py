@@ -59,7 +59,8 @@ class ScorerPress(BasePress):
             keys: `[B, Hkv, n, D]`, after rotary embedding.
             values: `[B, Hkv, n, Dv]`.
             attentions: `[B, H, n, n]` under eager attention, else None.
-            kwargs: the keywords that the attention was called with.
+            kwargs: the keywords that the attention was called with. `query_states` is added: the `[B, H, n, D]`
+                queries that the layer really attended with.
         """
         raise NotImplementedError(f"{type(self).__name__} must define score")
 
@@ -85,7 +86,8 @@ class ScorerPress(BasePress):
         return min(max(int(tokens * (1 - ratio)), 1), tokens)
 
     def _scores(self, module: Module, hidden_states: Any, keys: Tensor, *rest: Any) -> Tensor:
-        scores, name = self.score(module, hidden_states, keys, *rest), f"the result of {type(self).__name__}.score"
+        scores = self.score(module, hidden_states, keys, *rest)
+        name = f"the result of {type(self).__name__}.score"
         check.tensor(name, scores, (*check.FLOATS, torch.float64, *check.INDICES, torch.bool), keys.device)
         check.shape(name, scores, keys.shape[:3], "[batch, KV heads, tokens]")
         return scores.float()

@@ -5,17 +5,33 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from transformers.cache_utils import DynamicLayer
 
-from ._layers import Memory, Record, open_blocks
+from ._block import is_model_running
+from ._layers import Memory, Record
 
 
 class PressedLayer(DynamicLayer):
+    """To a model that runs in a block, its length is the tokens that it has seen, as for a sliding-window layer.
+
+    That gives later tokens their uncompressed positions. To everyone else, its length is the tokens that it holds.
+    """
+
     record = Record()
     memory: Memory | None = None
 
+    def get_seq_length(self) -> int:
+        return super().get_seq_length() + self._unheld_tokens()
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return super().get_seq_length() + query_length, self._unheld_tokens()
+
+    def _unheld_tokens(self) -> int:
+        return self.record.removed if is_model_running() else 0
+
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        if self.record.removed and not open_blocks:
+        if self.record.removed and not is_model_running():
             warnings.warn(
                 "this cache was compressed by a press, and is used outside `with press(model):`. There `generate` is "
                 "wrong, and a forward call needs `position_ids` that count the removed tokens",
@@ -29,11 +45,12 @@ class PressedLayer(DynamicLayer):
         DynamicLayer.__init__(self)
 
     def crop(self, tokens_to_remove: int) -> None:
-        left = tokens_to_remove if tokens_to_remove > 0 else self.get_seq_length() + tokens_to_remove
+        left = tokens_to_remove if tokens_to_remove > 0 else super().get_seq_length() + tokens_to_remove
         if left < self.record.kept:
             raise NotImplementedError(f"the {self.record.kept} compressed tokens cannot be cropped, only later ones")
         super().crop(tokens_to_remove)
-        self.memory = None if tokens_to_remove else self.memory
+        if tokens_to_remove:
+            self.memory = None
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self.batch_select_indices(beam_idx.to(self.device))
@@ -50,4 +67,4 @@ class PressedLayer(DynamicLayer):
         if self.record.real is not None:
             self.record = self.record._replace(real=move(self.record.real))
         if self.memory is not None:
-            self.memory = self.memory._replace(inputs=[move(x) for x in self.memory.inputs])
+            self.memory = self.memory._replace(inputs=pytree.tree_map(move, self.memory.inputs))

@@ -1,54 +1,123 @@
-"""Recomputes a layer's queries from its input, for the presses that score by attention."""
+"""Gives the presses that score by attention the queries, keys and options of a layer's real attention call."""
 
-import sys
+import copy
+import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
+from .._models.attention_call import Scoring, model_type, plain_weights
 from ..attention import attention
 from ..scores import attention_mass
+from ._observed import KEYWORD, Observed, observe
+
+MAX_KERNEL_DIM = 256  # of `attention_mass`
 
 
-def project(module: Any, hidden_states: Tensor) -> Tensor:
-    """`[B, H, T, D]`, before rotary embedding."""
-    width = module.config.num_attention_heads * module.head_dim
-    if hasattr(module, "qkv_proj"):
-        q = module.qkv_proj(hidden_states)[..., :width]
-    elif getattr(getattr(module, "q_proj", None), "out_features", None) == width:
-        q = module.q_proj(hidden_states)
+def attention_call(module: Any, hidden_states: Tensor, keys: Tensor, kwargs: dict[str, Any]) -> Observed:
+    """The call that a block observed. Where `score` is called from other code, the layer is run again to see it."""
+    if KEYWORD in kwargs:
+        call = kwargs[KEYWORD]
+    elif "query_states" in kwargs:
+        call = Observed(kwargs["query_states"], Scoring(getattr(module, "scaling", None)))
     else:
-        raise NotImplementedError(f"this press cannot recompute the queries of {type(module).__name__}")
-    norm = getattr(module, "q_norm", None)
-    across_heads = getattr(getattr(norm, "weight", None), "shape", None) == (width,)
-    q = (norm(q) if norm is not None and across_heads else q).unflatten(-1, (-1, module.head_dim))
-    return (q if norm is None or across_heads else norm(q)).transpose(1, 2)
+        call = observe(module, hidden_states, _for_last_tokens(kwargs, hidden_states.shape[1]))
+        if call.keys is not None and call.keys.shape[1::2] == keys.shape[1::2]:
+            call = call._replace(keys=None, values=None)
+    if call.keys is not None and call.keys.shape[2] != keys.shape[2]:
+        raise NotImplementedError(
+            f"{model_type(module)} computes its keys from what it caches, so this press can score only the whole "
+            "cache. Use it without BlockPress"
+        )
+    return call
 
 
-def rotate(module: Any, q: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """With the model's own function, since models pair the dimensions in different ways."""
-    apply = getattr(sys.modules[type(module).__module__], "apply_rotary_pos_emb", None)
-    if apply is None:
-        raise NotImplementedError(f"this press needs rotary embedding, and finds none for {type(module).__name__}")
-    return apply(q, q[:, :1], cos, sin)[0] if getattr(module, "use_rope", True) else q
-
-
-def scale(module: Any, keys: Tensor) -> float:
-    return getattr(module, "scaling", None) or keys.shape[3] ** -0.5
-
-
-def recent_weights(module: Any, hidden_states: Tensor, keys: Tensor, kwargs: Any, most: int) -> tuple[Tensor, int]:
+def recent_weights(call: Observed, keys: Tensor, most: int) -> tuple[Tensor, int]:
     """The mean weight `[B, Hkv, n]` that the last queries of each group give each key, and those queries' count."""
-    most = min(most, keys.shape[2])
-    if (q := kwargs.get("query_states")) is None:
-        q = project(module, hidden_states[:, -most:])
-        if kwargs.get("position_embeddings") is None:
-            raise NotImplementedError(f"this press needs rotary embedding, and {type(module).__name__} is given none")
-        q = rotate(module, q, *(x[:, -q.shape[2] :] for x in kwargs["position_embeddings"]))
-    q, k = q[:, :, -most:].transpose(1, 2).to(keys.dtype), keys.transpose(1, 2)
-    options: Any = {
-        "causal": True,
-        "scale": scale(module, keys),
-        "softcap": getattr(module, "attn_logit_softcapping", None),
-    }
-    _, lse = attention(q, k, k, return_lse=True, **options)
-    return attention_mass(q, k, lse, **options) * (k.shape[2] / (q.shape[1] * q.shape[2])), q.shape[1]
+    real_keys = keys if call.keys is None else call.keys
+    tokens = call.queries.shape[2]
+    count = min(most, tokens, keys.shape[2])
+    queries = call.queries[:, :, -count:].to(real_keys.dtype)
+
+    key_index = torch.arange(keys.shape[2], device=keys.device)
+    bias = causal_bias = torch.where(key_index <= key_index[-count:, None], 0.0, -torch.inf)
+    if call.mask_rows is not None:
+        bias = call.mask_rows(torch.arange(tokens - count, tokens, device=keys.device))
+    is_causal = bias is causal_bias or bool((bias == causal_bias).all())
+
+    if is_causal and queries.shape[3] <= MAX_KERNEL_DIM:
+        mass = _causal_mass(queries.transpose(1, 2), real_keys.transpose(1, 2), call.scoring)
+    else:
+        weights = plain_weights(queries, real_keys, call.scoring, bias)
+        mass = weights.sum(2).unflatten(1, (real_keys.shape[1], -1)).sum(2)
+    group = queries.shape[1] // real_keys.shape[1]
+    return for_cached_heads(mass / (group * count), real_keys, keys), count
+
+
+def for_cached_heads(scores: Tensor, real_keys: Tensor, keys: Tensor) -> Tensor:
+    """From scores for each head that attention reads to their mean for each head that the cache holds."""
+    if real_keys.shape[1] == keys.shape[1]:
+        return scores
+    if keys.shape[1] == 1:
+        return scores.mean(1, keepdim=True)
+    if real_keys.shape[3] == keys.shape[3]:  # the model repeats its heads, in an order of its own
+        is_copy = (keys[0, :, None, -1] == real_keys[0, None, :, -1]).all(2).float()
+        if is_copy.sum(1).all():
+            return is_copy / is_copy.sum(1, keepdim=True) @ scores
+    raise NotImplementedError("this press cannot tell which cached head each of the model's attention heads reads")
+
+
+def future_queries(module: Any, hidden_states: Tensor, kwargs: dict[str, Any], first: int, count: int) -> Tensor:
+    """The layer's queries `[B, H, T, D]` for these inputs, under the mean rotation of the next `count` positions.
+
+    Rotation is linear in its cosines and sines, so the layer itself applies the mean one when it is given their means.
+    `first` is the next position, unless `kwargs` has `position_ids`.
+    """
+    tokens = hidden_states.shape[1]
+    positions = kwargs.get("position_ids")
+    last = hidden_states.new_full((1, 1), first - 1, dtype=torch.int64) if positions is None else positions[..., -1:]
+    future = _rotation(module, hidden_states, last + torch.arange(1, count + 1, device=last.device), kwargs)
+
+    def mean_for_each_token(part: Tensor) -> Tensor:
+        mean = part.mean(1, keepdim=True).expand(-1, tokens, -1)
+        return mean if mean.is_complex() else mean.to(hidden_states.dtype)
+
+    arguments = _for_last_tokens(kwargs, tokens) | {"position_embeddings": pytree.tree_map(mean_for_each_token, future)}
+    return observe(module, hidden_states, arguments).queries
+
+
+def _rotation(module: Any, hidden_states: Tensor, positions: Tensor, kwargs: dict[str, Any]) -> Any:
+    """What the layer would get as `position_embeddings` at these positions."""
+    rotary = getattr(module, "rotary_emb", None)
+    given = kwargs.get("position_embeddings")
+    refusal = NotImplementedError(
+        f"this press needs rotary embedding on one axis of positions, and finds none for {model_type(module)}. "
+        "Use SnapKVPress or KeyDiffPress"
+    )
+    if rotary is None or given is None or hasattr(rotary, "mrope_section") or positions.dim() != 2:
+        raise refusal
+    options = {}
+    if "layer_type" in inspect.signature(rotary.forward).parameters and hasattr(module.config, "layer_types"):
+        options["layer_type"] = module.config.layer_types[module.layer_idx]
+    rotary = copy.deepcopy(rotary)  # dynamic kinds remember the furthest position that they were given
+    result = rotary(hidden_states[:, :1].float(), positions, **options)
+    if [part.shape[2:] for part in pytree.tree_leaves(result)] != [x.shape[2:] for x in pytree.tree_leaves(given)]:
+        raise refusal
+    return result
+
+
+def _for_last_tokens(kwargs: dict[str, Any], tokens: int) -> dict[str, Any]:
+    kwargs = dict(kwargs)
+    if kwargs.get("position_ids") is not None:
+        kwargs["position_ids"] = kwargs["position_ids"][..., -tokens:]
+    if kwargs.get("position_embeddings") is not None:
+        kwargs["position_embeddings"] = pytree.tree_map(lambda x: x[..., -tokens:, :], kwargs["position_embeddings"])
+    return kwargs
+
+
+def _causal_mass(q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
+    """Stores no attention matrix. The sinks count through the LSE."""
+    _, lse = attention(q, k, k, causal=True, return_lse=True, **scoring._asdict())
+    return attention_mass(q, k, lse, causal=True, scale=scoring.scale, softcap=scoring.softcap)

@@ -1,7 +1,5 @@
 """The presses that differ only in their score."""
 
-import copy
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +10,7 @@ from torch import Tensor
 from .. import scores
 from .._runtime import checks as check
 from . import _queries
-from ._base import Kwargs, ScorerPress
+from ._base import ScorerPress
 
 
 @dataclass
@@ -38,8 +36,9 @@ class RandomPress(ScorerPress):
     seed: int | None = None
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
-        seed = None if self.seed is None else check.integer("seed", self.seed) % 2**64
-        generator = None if seed is None else torch.Generator(keys.device).manual_seed(seed)
+        generator = None
+        if self.seed is not None:
+            generator = torch.Generator(keys.device).manual_seed(check.integer("seed", self.seed) % 2**64)
         return torch.rand(keys.shape[:3], generator=generator, dtype=torch.float32, device=keys.device)
 
 
@@ -78,7 +77,8 @@ class SnapKVPress(ScorerPress):
         return self.window_size
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
-        weights, window = _queries.recent_weights(module, hidden_states, keys, kwargs, self.window_size)
+        call = _queries.attention_call(module, hidden_states, keys, kwargs)
+        weights, window = _queries.recent_weights(call, keys, self.window_size)
         weights[..., -window:] = 0
         weights = torch.nn.functional.avg_pool1d(weights, self.kernel_size, 1, self.kernel_size // 2)
         weights[..., -window:] = torch.arange(2, 2 + window, device=keys.device)  # above any weight, the latest highest
@@ -94,7 +94,9 @@ class TOVAPress(ScorerPress):
         return 1
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
-        weights = _queries.recent_weights(module, hidden_states, keys, kwargs, 1)[0].mean(1, keepdim=True)
+        call = _queries.attention_call(module, hidden_states, keys, kwargs)
+        weights, _ = _queries.recent_weights(call, keys, 1)
+        weights = weights.mean(1, keepdim=True)
         weights[..., -1] = math.inf
         return weights.expand(keys.shape[:3])
 
@@ -118,29 +120,34 @@ class ExpectedAttentionPress(ScorerPress):
         self.use_vnorm = check.flag("use_vnorm", self.use_vnorm)
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
-        result = torch.full(keys.shape[:3], math.inf, dtype=torch.float32, device=keys.device)
-        past = hidden_states[:, self.n_sink :] if hidden_states.shape[1] > self.n_sink else hidden_states
-        queries = _queries.project(module, past).unflatten(1, (keys.shape[1], -1))
-        rotation, scale = self._mean_rotation(module, hidden_states, kwargs), _queries.scale(module, keys)
-        for head in range(keys.shape[1]):
-            # Rotation is linear in its cosines and sines, so their means give the mean rotation.
-            q = _queries.rotate(module, queries[:, head].float(), *rotation) * scale
-            k, mean = keys[:, head, None, self.n_sink :].float(), q.mean(2, keepdim=True)
-            logits = (mean @ k.mT)[:, :, 0]
-            if self.use_covariance:
-                logits += (k @ ((q - mean).mT @ (q - mean)) * k).sum(3) / (2 * q.shape[2])
-            result[:, head, self.n_sink :] = logits.softmax(2).mean(1)
+        call = _queries.attention_call(module, hidden_states, keys, kwargs)
+        real_keys = keys if call.keys is None else call.keys
+        real_values = values if call.values is None else call.values
+        tokens = hidden_states.shape[1]
+        past = hidden_states[:, self.n_sink :] if tokens > self.n_sink else hidden_states
+        queries = _queries.future_queries(module, past, kwargs, tokens, self.n_future_positions)
+        queries = queries.unflatten(1, (real_keys.shape[1], -1))
+        scale = call.scoring.scale or real_keys.shape[3] ** -0.5
+
+        by_head = []
+        for head in range(real_keys.shape[1]):
+            head_keys = real_keys[:, head, None, self.n_sink :].float()
+            by_head.append(self._expected_weights(queries[:, head].float() * scale, head_keys))
+        weights = torch.stack(by_head, 1)
         if self.use_vnorm:
-            norms = -scores.key_norm(values.transpose(1, 2))[..., self.n_sink :]
-            result[..., self.n_sink :] = (result[..., self.n_sink :] + self.epsilon) * norms
+            norms = -scores.key_norm(real_values.transpose(1, 2))[..., self.n_sink :]
+            weights = (weights + self.epsilon) * norms
+
+        result = torch.full(keys.shape[:3], math.inf, dtype=torch.float32, device=keys.device)
+        result[..., self.n_sink :] = _queries.for_cached_heads(weights, real_keys, keys)
         return result
 
-    def _mean_rotation(self, module: Any, hidden_states: Tensor, kwargs: Kwargs) -> list[Tensor]:
-        rotary, positions = getattr(module, "rotary_emb", None), kwargs.get("position_ids")
-        if rotary is None:
-            raise NotImplementedError(f"this press needs rotary embedding, and finds none for {type(module).__name__}")
-        rotary = copy.deepcopy(rotary)  # dynamic kinds remember the furthest position that they were given
-        first = hidden_states.shape[1] if positions is None else positions[..., -1:] + 1
-        future = first + torch.arange(self.n_future_positions, device=hidden_states.device)[None]
-        kind = {"layer_type": "full_attention"} if "layer_type" in inspect.signature(rotary.forward).parameters else {}
-        return [x.mean(1, keepdim=True) for x in rotary(hidden_states[:, :1].float(), future, **kind)]
+    def _expected_weights(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """From one group's scaled queries `[B, group, T, D]` and its keys `[B, 1, n, D]` to weights `[B, n]`."""
+        mean = queries.mean(2, keepdim=True)
+        logits = (mean @ keys.mT)[:, :, 0]
+        if self.use_covariance:
+            deviations = queries - mean
+            covariance = deviations.mT @ deviations / queries.shape[2]
+            logits += (keys @ covariance * keys).sum(3) / 2
+        return logits.softmax(2).mean(1)

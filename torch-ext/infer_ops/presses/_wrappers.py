@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils import _pytree as pytree
 
 from .._runtime import checks as check
 from ..compress import compress_kv
 from ._base import BasePress, Kwargs, ScorerPress
-from ._layers import Inputs, Memory, adopt, compress_layer
+from ._layers import Inputs, Memory, adopt, compress_layer, per_token, with_call
+from ._observed import KEYWORD
 
 
 @dataclass
@@ -45,17 +47,25 @@ class BlockPress(BasePress):
             raise NotImplementedError("BlockPress needs hidden states for all tokens, and cuts them evenly among heads")
         # Each head carries its own slice of the hidden states, so a row of them may mix tokens.
         states = hidden_states.unflatten(2, (heads, -1)).transpose(1, 2)
-        k, v, h = (x[:, :, :kept] for x in (keys, values, states))
+        survivors = [tensor[:, :, :kept] for tensor in (keys, values, states)]
         for first in range(kept, tokens, self.block_size):
-            k, v, h = (
-                torch.cat([survivors, x[:, :, first : first + self.block_size]], 2)
-                for survivors, x in ((k, keys), (v, values), (h, states))
-            )
-            scores = self.press._scores(module, h.transpose(1, 2).flatten(2), k, v, None, kwargs)
+            end = first + self.block_size
+            block = [tensor[:, :, first:end] for tensor in (keys, values, states)]
+            k, v, own_states = (torch.cat(pair, 2) for pair in zip(survivors, block, strict=True))
+            mixed_states = own_states.transpose(1, 2).flatten(2)
+            scores = self.press._scores(module, mixed_states, k, v, None, _up_to(end, kwargs))
             result = compress_kv(k.transpose(1, 2), v.transpose(1, 2), scores, kept)
-            k, v = result.k.transpose(1, 2), result.v.transpose(1, 2)
-            h = h.take_along_dim(result.positions[..., None].long(), 2)
-        return k.contiguous(), v.contiguous()
+            kept_states = own_states.take_along_dim(result.positions[..., None].long(), 2)
+            survivors = [result.k.transpose(1, 2), result.v.transpose(1, 2), kept_states]
+        return survivors[0].contiguous(), survivors[1].contiguous()
+
+
+def _up_to(end: int, kwargs: Kwargs) -> Kwargs:
+    """A block is scored by the queries that have been read so far. The mask is for other keys than the survivors."""
+    call = kwargs.get(KEYWORD)
+    if call is None:
+        return kwargs
+    return with_call(kwargs, call._replace(queries=call.queries[:, :, :end], mask_rows=None))
 
 
 @dataclass
@@ -97,21 +107,44 @@ class DecodingPress(BasePress):
     def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, block: int) -> None:
         if is_prompt:
             return
-        batch, tokens = inputs.hidden_states.shape[:2]
-        real = inputs.hidden_states.new_ones(batch, tokens, dtype=torch.bool)
-        real = real if inputs.real_inputs is None else inputs.real_inputs.to(real.device)
-        rotation = inputs.kwargs.get("position_embeddings") or ()
-        latest = [x.expand(batch, *x.shape[1:]) for x in (inputs.hidden_states, real, *rotation)]
-        memory, layer.memory = adopt(layer).memory, None
-        _, calls, earlier = memory if memory and memory.block == block else (block, 0, [x[:, :0] for x in latest])
-        size = max(self.hidden_states_buffer_size, 1)
-        buffer = [torch.cat([old, new[:, -size:]], 1)[:, -size:] for old, new in zip(earlier, latest, strict=True)]
-        if calls + 1 < self.compression_interval and tokens < self.target_size:
-            layer.memory = Memory(block, calls + 1, buffer)
+        memory = adopt(layer).memory
+        if memory is not None and memory.block != block:
+            memory = None
+        layer.memory = None
+        calls = 1 if memory is None else memory.calls + 1
+        recent = self._extend(memory, _by_token(inputs))
+        if calls < self.compression_interval and inputs.hidden_states.shape[1] < self.target_size:
+            layer.memory = Memory(block, calls, recent)
             return
-        hidden_states, real, *rotation = buffer
-        kwargs: Any = dict(inputs.kwargs, hidden_states=hidden_states, position_embeddings=tuple(rotation) or None)
-        if kwargs.get("position_ids") is not None:
-            back = torch.arange(1 - real.shape[1], 1, device=real.device)
-            kwargs["position_ids"] = kwargs["position_ids"][..., -1:] + back
-        compress_layer(self.compress, module, layer, Inputs(hidden_states, None, kwargs, inputs.real, real))
+
+        hidden_states = recent["hidden_states"]
+        kwargs = inputs.kwargs | {"hidden_states": hidden_states, "position_embeddings": recent.get("rotation")}
+        back = torch.arange(1 - hidden_states.shape[1], 1, device=hidden_states.device)
+        kwargs["position_ids"] = kwargs["position_ids"][..., -1:] + back
+        if KEYWORD in kwargs:
+            call = kwargs[KEYWORD]._replace(queries=recent["queries"].transpose(1, 2), mask_rows=None)
+            kwargs = with_call(kwargs, call)
+        compress_layer(self.compress, module, layer, Inputs(hidden_states, None, kwargs, inputs.real, recent["real"]))
+
+    def _extend(self, memory: Memory | None, latest: dict[str, Any]) -> dict[str, Any]:
+        size = max(self.hidden_states_buffer_size, 1)
+        if memory is None:
+            return pytree.tree_map(lambda new: new[:, -size:].clone(), latest)
+        return pytree.tree_map(lambda old, new: torch.cat([old, new[:, -size:]], 1)[:, -size:], memory.inputs, latest)
+
+
+def _by_token(inputs: Inputs) -> dict[str, Any]:
+    """What a scorer may need of this call, each as `[B, T, ...]`."""
+    hidden_states = inputs.hidden_states
+    real = inputs.real_inputs
+    if real is None:
+        real = hidden_states.new_ones(hidden_states.shape[:2], dtype=torch.bool)
+    latest = {"hidden_states": hidden_states, "real": real.to(hidden_states.device)}
+
+    rotation = inputs.kwargs.get("position_embeddings")
+    rotation = per_token(lambda part: part.expand(len(hidden_states), *part.shape[1:]), rotation, hidden_states)
+    if rotation is not None:
+        latest["rotation"] = rotation
+    if KEYWORD in inputs.kwargs:
+        latest["queries"] = inputs.kwargs[KEYWORD].queries.transpose(1, 2)
+    return latest
