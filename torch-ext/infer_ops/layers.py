@@ -15,7 +15,8 @@ __all__ = ["CausalAttention", "PagedAttention", "Sampler"]
 class CausalAttention(nn.Module):
     """`attention` with `causal=True`, from queries `[B, T, H, D]` and keys and values `[B, S, Hkv, D]`."""
 
-    has_backward, can_torch_compile = False, True
+    has_backward = False
+    can_torch_compile = True
     scale: float | None
     window: int | None
 
@@ -28,7 +29,8 @@ class CausalAttention(nn.Module):
 class PagedAttention(nn.Module):
     """`write_kv` of the new keys and values into the module's cache, then `paged_attention` over it."""
 
-    has_backward, can_torch_compile = False, True
+    has_backward = False
+    can_torch_compile = True
     scale: float | None
     window: int | None
     k_cache: Tensor
@@ -44,11 +46,10 @@ class PagedAttention(nn.Module):
 class Sampler(nn.Module):
     """`sample` from logits `[B, V]`, with torch's generator. Each option is a number or a `[B]` tensor."""
 
-    has_backward, can_torch_compile = False, True
+    has_backward = False
+    can_torch_compile = True
 
     def forward(
         self, logits: Tensor, temperature: float | Tensor = 1.0, top_k: int | Tensor = 0, top_p: float | Tensor = 1.0
     ) -> Tensor:
-        tokens = sample(logits, temperature, top_k, top_p)
-        assert isinstance(tokens, Tensor)
-        return tokens
+        return sample(logits, temperature, top_k, top_p)

@@ -6,19 +6,18 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ._padding import eager
-from ._padding import launch as kernels
 from ._padding.call import Move
+from ._padding.op import PACK, UNPACK
 from ._runtime import checks as check
-from ._runtime import debug, dispatch, driver
+from ._runtime import dispatch, driver
 from ._runtime.gradients import refuse_gradients
 
 MAX_TOKENS = 2**30
-TAIL_TOKEN = 2  # FastDeploy's
+TAIL_TOKEN = 2  # what FastDeploy's op puts after the last real token
 
 
 class Unpadded(NamedTuple):
-    """All but `tokens` are int32."""
+    """All but `tokens` are int32. The tail is whatever part of the N places follows the last real token."""
 
     tokens: Tensor  # [N, ...]; 0 in the tail
     cu_seqlens: Tensor  # [B + 1], the running sum of the lengths
@@ -27,7 +26,9 @@ class Unpadded(NamedTuple):
     last_indices: Tensor  # [B], where in `tokens` each row's last token is; -1 if it is not there
 
 
-def get_padding_offset(input_ids: Tensor, seq_lens: Tensor, token_num: int | Tensor) -> tuple[Tensor, ...]:
+def get_padding_offset(
+    input_ids: Tensor, seq_lens: Tensor, token_num: int | Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """FastDeploy's op: packs right-padded token ids.
 
     Args:
@@ -44,10 +45,10 @@ def get_padding_offset(input_ids: Tensor, seq_lens: Tensor, token_num: int | Ten
     batch, width = input_ids.shape
     lengths = check.vector("seq_lens", seq_lens, input_ids.device, batch)
     token_num = _check_sizes(batch * width, token_num)
-    packed, indices = _results(input_ids, (token_num,), token_num + 3 * batch + 2)
-    _pack(Move(input_ids, packed, lengths, True, TAIL_TOKEN, False, None, indices, True))
-    batch_ids, sums_q, offsets, sums_k = indices.split_with_sizes((token_num, batch + 1, batch, batch + 1))
-    return packed, offsets, batch_ids, sums_q, sums_k
+    packed, indices = _new_results(input_ids, (token_num,), token_num + 3 * batch + 2)
+    PACK(Move(input_ids, packed, lengths, pack=True, fill=TAIL_TOKEN, indices=indices, with_offsets=True))
+    batch_ids, cu_seqlens_q, offsets, cu_seqlens_k = indices.split_with_sizes((token_num, batch + 1, batch, batch + 1))
+    return packed, offsets, batch_ids, cu_seqlens_q, cu_seqlens_k
 
 
 def unpad(
@@ -69,16 +70,21 @@ def unpad(
     """
     _check_data("x", x, "[batch, tokens, ...]", 2)
     batch, width, *features = x.shape
-    lengths, ranks, left = _layout(lengths, mask, padding_side, x.device, batch)
+    lengths, ranks, left = _find_real_tokens(lengths, mask, padding_side, x.device, batch)
     if mask is not None:
         check.shape("mask", mask, (batch, width), "the first two dimensions of x")
-    token_num = _check_sizes(batch * width, int(lengths.clamp(0, width).sum()) if token_num is None else token_num)
-    tokens, indices = _results(x, (token_num, *features), 2 * (token_num + batch) + 1)
-    _pack(Move(_words(x, 2), _words(tokens, 1), lengths, True, 0, left, ranks, indices))
+    if token_num is None:
+        token_num = int(lengths.clamp(0, width).sum())
+    token_num = _check_sizes(batch * width, token_num)
+
+    tokens, indices = _new_results(x, (token_num, *features), 2 * (token_num + batch) + 1)
+    padded_words = _as_words(x, 2)
+    packed_words = _as_words(tokens, 1)
+    PACK(Move(padded_words, packed_words, lengths, pack=True, fill=0, left=left, ranks=ranks, indices=indices))
     if x.requires_grad:
         refuse_gradients([tokens], [x])
-    batch_ids, sums, last, positions = indices.split_with_sizes((token_num, batch + 1, batch, token_num))
-    return Unpadded(tokens, sums, positions, batch_ids, last)
+    batch_ids, cu_seqlens, last_indices, positions = indices.split_with_sizes((token_num, batch + 1, batch, token_num))
+    return Unpadded(tokens, cu_seqlens, positions, batch_ids, last_indices)
 
 
 def pad(
@@ -101,17 +107,29 @@ def pad(
         `[B, S, ...]`.
     """
     _check_data("tokens", tokens, "[tokens, ...]", 1)
-    lengths, ranks, left = _layout(lengths, mask, padding_side, tokens.device, None)
+    lengths, ranks, left = _find_real_tokens(lengths, mask, padding_side, tokens.device, None)
     if width is None:
-        width = mask.shape[1] if mask is not None else max(int(lengths.max()), 0) if len(lengths) else 0
-    batch, width = lengths.shape[0], check.integer("width", width, minimum=0)
+        width = _default_width(lengths, mask)
+    width = check.integer("width", width, minimum=0)
+    batch = lengths.shape[0]
     if mask is not None:
         check.shape("mask", mask, (batch, width), "since width is given")
     _check_sizes(batch * width, tokens.shape[0])
+
     padded = tokens.new_empty(batch, width, *tokens.shape[1:])
-    _unpack(Move(_words(padded, 2), _words(tokens, 1), lengths, False, _bits(value, tokens.dtype), left, ranks))
-    refuse_gradients([padded], [tokens])
+    fill = _bits(value, tokens.dtype)
+    UNPACK(Move(_as_words(padded, 2), _as_words(tokens, 1), lengths, pack=False, fill=fill, left=left, ranks=ranks))
+    if tokens.requires_grad:
+        refuse_gradients([padded], [tokens])
     return padded
+
+
+def _default_width(lengths: Tensor, mask: Tensor | None) -> int:
+    if mask is not None:
+        return mask.shape[1]
+    if len(lengths) == 0:
+        return 0
+    return max(int(lengths.max()), 0)
 
 
 def _check_data(name: str, value: Any, meaning: str, dims: int) -> None:
@@ -126,6 +144,7 @@ def _check_data(name: str, value: Any, meaning: str, dims: int) -> None:
 
 
 def _check_sizes(padded_tokens: int, token_num: Any) -> int:
+    """Returns `token_num` as an int."""
     if padded_tokens > MAX_TOKENS:
         raise ValueError(f"a padded batch holds at most {MAX_TOKENS} tokens, got {padded_tokens}")
     if isinstance(token_num, Tensor) and token_num.numel() == 1:
@@ -133,16 +152,17 @@ def _check_sizes(padded_tokens: int, token_num: Any) -> int:
     return check.integer("token_num", token_num, 0, MAX_TOKENS)
 
 
-def _results(like: Tensor, shape: tuple[int, ...], indices: int) -> tuple[Tensor, Tensor]:
-    """The kernel for token ids is over sooner than the host is, so those get the quickest allocation."""
+def _new_results(like: Tensor, shape: tuple[int, ...], index_count: int) -> tuple[Tensor, Tensor]:
+    """The packed tokens and `Move.indices`. Packing token ids is bound by host time, so it skips the dispatcher."""
     if len(shape) == 1 and not dispatch.is_traced(like) and driver.current_stream(like) is not None:
-        return driver.allocate(shape, (1,), like.dtype), driver.allocate((indices,), (1,), torch.int32)
-    return like.new_empty(shape), like.new_empty(indices, dtype=torch.int32)
+        return driver.allocate(shape, (1,), like.dtype), driver.allocate((index_count,), (1,), torch.int32)
+    return like.new_empty(shape), like.new_empty(index_count, dtype=torch.int32)
 
 
-def _layout(
+def _find_real_tokens(
     lengths: Tensor | None, mask: Tensor | None, side: str, device: torch.device, batch: int | None
 ) -> tuple[Tensor, Tensor | None, bool]:
+    """The `lengths`, `ranks` and `left` of a `Move`."""
     if (lengths is None) == (mask is None):
         raise ValueError(f"pass lengths or mask, got {'neither' if mask is None else 'both'}")
     check.choice("padding_side", side, ("left", "right"))
@@ -150,20 +170,30 @@ def _layout(
         return check.vector("lengths", lengths, device, batch), None, side == "left"
     check.tensor("mask", mask, (torch.bool, torch.uint8, torch.int8, *check.INDICES), device, (2,))
     _check_sizes(mask.numel(), 0)
-    real = mask != 0
-    return real.sum(1, dtype=torch.int32), (real.cumsum(1, dtype=torch.int32) * real).contiguous(), False
+    is_real = mask != 0
+    ranks = is_real.cumsum(1, dtype=torch.int32).mul_(is_real).contiguous()  # 0 for padding
+    return is_real.sum(1, dtype=torch.int32), ranks, False
 
 
-def _words(tensor: Tensor, dims: int) -> Tensor:
+def _as_words(tensor: Tensor, dims: int) -> Tensor:
     """As integers, with at most one dimension after the first `dims`, and that dense. It is a view if it can be."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.dim() > dims:
-        tensor = check.unit_stride(tensor.flatten(dims))
-    return tensor if tensor.dtype in check.INDICES else check.as_words(tensor)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    feature_dims = tensor.dim() - dims
+    if feature_dims > 1:
+        tensor = tensor.flatten(dims)
+    if feature_dims > 0:
+        tensor = check.unit_stride(tensor)
+    if tensor.dtype in check.INDICES:
+        return tensor
+    return check.as_words(tensor)
 
 
 @torch.compiler.assume_constant_result
 def _bits(value: Any, dtype: torch.dtype) -> int:
+    """The integer whose bits are those of `value` in this dtype."""
+    if type(value) is int and value == 0:  # the default, which needs no tensor
+        return 0
     if not isinstance(value, numbers.Real):
         raise TypeError(f"value must be a number, got {type(value).__name__}")
     try:
@@ -173,17 +203,3 @@ def _bits(value: Any, dtype: torch.dtype) -> int:
     if element is None or not (dtype.is_floating_point or element.item() == value):
         raise ValueError(f"value must be one that {dtype} can hold, got {value}")
     return int(check.as_words(element))
-
-
-def _run(call: Move) -> None:
-    if dispatch.is_debugging(call.padded):
-        name = "seq_lens" if call.with_offsets else "lengths"
-        total = int(debug.check_range(name, call.lengths, 0, call.padded.shape[1]).sum())
-        if total > len(call.packed):
-            raise ValueError(f"there are {total} real tokens, but the packed batch has room for {len(call.packed)}")
-    (kernels if dispatch.uses_triton(call.padded) else eager).move(call)
-
-
-# Two ops, so that each declares only what it writes.
-_pack = dispatch.operator("pack_tokens", Move, ("packed", "indices"))(_run)
-_unpack = dispatch.operator("unpack_tokens", Move, ("padded",))(_run)

@@ -1,13 +1,14 @@
 """Filters logits and draws tokens from them."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from ._runtime import checks as check
-from ._sampling import arguments as sampler
-from ._sampling.call import Parameters
+from ._sampling import arguments
+from ._sampling.call import Outputs
+from ._sampling.op import SAMPLING
 
 MAX_TOP_N = 1024
 
@@ -45,21 +46,99 @@ def filter_logits(
         logits: `[B, V]`; fp32, fp16 or bf16. NaN counts as -inf.
         temperature: 0 is greedy, which keeps only the first of the largest logits.
         top_k: keeps every logit that reaches the k-th largest. 0 or -1 is off.
-        top_p: of those, keeps a token if the probability ranked before it is below `top_p`, and always the best.
-            Among equal logits the lower id ranks first.
+        top_p: of what top-k kept, keeps a token if the likelier ones hold less than this share of the probability.
+            The best token always stays. Among equal logits the lower id ranks first.
         min_p: keeps a token with at least this share of the best one's probability.
         repetition_penalty: divides the positive and multiplies the negative logits of tokens in either history.
         frequency_penalty: is subtracted for each time that a token is in `output_tokens`.
-        presence_penalty: is subtracted once if it is.
-        prompt_tokens: `[B, any]` ids, padded with -1. `output_tokens` is the same for the generated ones.
+        presence_penalty: is subtracted once from each token that is in `output_tokens`.
+        prompt_tokens: `[B, any]`, the ids in each row's prompt, padded with -1.
+        output_tokens: `[B, any]`, the ids that each row has generated, padded with -1.
         allowed_tokens: int32 `[B or 1, ceil(V / 32)]`. Token t is allowed if bit `t % 32` of word `t // 32` is set.
     """
-    penalties = repetition_penalty, frequency_penalty, presence_penalty
-    call = sampler.start("logits", logits, 2, Parameters(temperature, top_k, top_p, min_p, *penalties))
-    sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 2)
-    call.filtered = filtered = sampler.output(call, torch.float32, logits.shape[1])
-    sampler.run(call)
+    call = arguments.start("logits", logits, dims=2)
+    arguments.set_parameters(
+        call,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+    )
+    arguments.set_history(call, prompt_tokens, output_tokens)
+    arguments.set_allowed(call, allowed_tokens, dims=2)
+    filtered = arguments.new_output(call, torch.float32, call.vocab)
+    call.outputs.filtered = filtered
+    SAMPLING(call)
     return filtered
+
+
+@overload
+def sample(
+    logits: Tensor,
+    temperature: float | Tensor = ...,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    *,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    return_details: Literal[False] = ...,
+    top_n: int = ...,
+) -> Tensor: ...
+
+
+@overload
+def sample(
+    logits: Tensor,
+    temperature: float | Tensor = ...,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    *,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    return_details: Literal[True],
+    top_n: int = ...,
+) -> SampleDetails: ...
+
+
+@overload
+def sample(
+    logits: Tensor,
+    temperature: float | Tensor = ...,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    *,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    return_details: bool = ...,
+    top_n: int = ...,
+) -> Tensor | SampleDetails: ...
 
 
 def sample(
@@ -91,20 +170,43 @@ def sample(
         return_details: return a `SampleDetails`, with logprobs and a flag for rows in which no token is possible.
         top_n: how many of each row's best tokens those details list.
     """
-    penalties = repetition_penalty, frequency_penalty, presence_penalty
-    call = sampler.start("logits", logits, 2, Parameters(temperature, top_k, top_p, min_p, *penalties))
-    sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 2)
-    top_n = check.integer("top_n", top_n, minimum=0, maximum=min(MAX_TOP_N, logits.shape[1]))
+    call = arguments.start("logits", logits, dims=2)
+    arguments.set_parameters(
+        call,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+    )
+    arguments.set_history(call, prompt_tokens, output_tokens)
+    arguments.set_allowed(call, allowed_tokens, dims=2)
+    top_n = check.integer("top_n", top_n, minimum=0, maximum=min(MAX_TOP_N, call.vocab))
     return_details = check.flag("return_details", return_details)
     if top_n and not return_details:
         raise ValueError("top_n needs return_details=True")
-    sampler.set_noise(call, seed, offset, generator)
-    call.tokens = tokens = sampler.output(call, torch.int64)
+    arguments.set_randomness(call, seed, offset, generator)
+
+    tokens = arguments.new_output(call, torch.int64)
     if not return_details:
-        sampler.run(call)
+        call.outputs.tokens = tokens
+        SAMPLING(call)
         return tokens
-    scores = sampler.output(call, torch.float32), sampler.output(call, torch.bool)
-    best = sampler.output(call, torch.int64, top_n), sampler.output(call, torch.float32, top_n)
-    (call.logprobs, call.valid), (call.top_tokens, call.top_logprobs) = scores, best
-    sampler.run(call)
-    return SampleDetails(tokens, *scores, *best)
+    details = SampleDetails(
+        tokens=tokens,
+        logprobs=arguments.new_output(call, torch.float32),
+        valid=arguments.new_output(call, torch.bool),
+        top_tokens=arguments.new_output(call, torch.int64, top_n),
+        top_logprobs=arguments.new_output(call, torch.float32, top_n),
+    )
+    call.outputs = Outputs(
+        tokens=details.tokens,
+        logprobs=details.logprobs,
+        valid=details.valid,
+        top_tokens=details.top_tokens,
+        top_logprobs=details.top_logprobs,
+    )
+    SAMPLING(call)
+    return details

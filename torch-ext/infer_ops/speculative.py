@@ -1,12 +1,90 @@
 """Lossless verification of speculative drafts, straight from logits."""
 
+from typing import Literal, overload
+
 import torch
 from torch import Tensor
 
-from ._attention.options import MAX_TREE_TOKENS
 from ._runtime import checks as check
-from ._sampling import arguments as sampler
-from ._sampling.call import Parameters, Sampling
+from ._runtime.sizes import MAX_TREE_TOKENS
+from ._sampling import arguments
+from ._sampling.call import Sampling
+from ._sampling.op import SAMPLING
+
+
+@overload
+def verify(
+    target_logits: Tensor,
+    draft_logits: Tensor | None,
+    draft_tokens: Tensor,
+    temperature: float | Tensor = ...,
+    *,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    filter_draft: bool = ...,
+    coupled: bool = ...,
+    return_valid: Literal[False] = ...,
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def verify(
+    target_logits: Tensor,
+    draft_logits: Tensor | None,
+    draft_tokens: Tensor,
+    temperature: float | Tensor = ...,
+    *,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    filter_draft: bool = ...,
+    coupled: bool = ...,
+    return_valid: Literal[True],
+) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+@overload
+def verify(
+    target_logits: Tensor,
+    draft_logits: Tensor | None,
+    draft_tokens: Tensor,
+    temperature: float | Tensor = ...,
+    *,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    filter_draft: bool = ...,
+    coupled: bool = ...,
+    return_valid: bool = ...,
+) -> tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor]: ...
 
 
 def verify(
@@ -49,15 +127,96 @@ def verify(
     Returns:
         `accept_len` `[B]`, the number of accepted drafts, and `tokens` `[B, k + 1]`: those, one more, then -1.
     """
-    penalties = repetition_penalty, frequency_penalty, presence_penalty
-    call = sampler.start("target_logits", target_logits, 3, Parameters(temperature, top_k, top_p, min_p, *penalties))
-    sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 3)
-    sampler.set_drafts(call, ("target_logits", "draft_tokens", "draft_logits"), draft_tokens, draft_logits)
-    if check.flag("coupled", coupled) or call.is_greedy:
-        call.draft_logits = None
-    call.filter_draft = check.flag("filter_draft", filter_draft)
-    sampler.set_noise(call, seed, offset, generator)
-    return _finish(call, check.flag("return_valid", return_valid))
+    call = arguments.start("target_logits", target_logits, dims=3)
+    arguments.set_parameters(
+        call,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+    )
+    arguments.set_history(call, prompt_tokens, output_tokens)
+    arguments.set_allowed(call, allowed_tokens, dims=3)
+    arguments.set_draft_tokens(call, "draft_tokens", draft_tokens, target_name="target_logits")
+    if draft_logits is not None:
+        arguments.set_draft_logits(call, "draft_logits", draft_logits)
+    if check.flag("coupled", coupled) or call.parameters.is_greedy:
+        call.drafts.logits = None  # a draft is then accepted if it matches the token that the target draws
+    call.drafts.filtered = check.flag("filter_draft", filter_draft)
+    arguments.set_randomness(call, seed, offset, generator)
+    return _run(call, check.flag("return_valid", return_valid))
+
+
+@overload
+def verify_tree(
+    target_logits: Tensor,
+    tree_tokens: Tensor,
+    tree_mask: Tensor,
+    temperature: float | Tensor = ...,
+    *,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    return_valid: Literal[False] = ...,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+@overload
+def verify_tree(
+    target_logits: Tensor,
+    tree_tokens: Tensor,
+    tree_mask: Tensor,
+    temperature: float | Tensor = ...,
+    *,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    return_valid: Literal[True],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
+
+
+@overload
+def verify_tree(
+    target_logits: Tensor,
+    tree_tokens: Tensor,
+    tree_mask: Tensor,
+    temperature: float | Tensor = ...,
+    *,
+    top_k: int | Tensor = ...,
+    top_p: float | Tensor = ...,
+    min_p: float | Tensor = ...,
+    repetition_penalty: float | Tensor = ...,
+    frequency_penalty: float | Tensor = ...,
+    presence_penalty: float | Tensor = ...,
+    prompt_tokens: Tensor | None = ...,
+    output_tokens: Tensor | None = ...,
+    allowed_tokens: Tensor | None = ...,
+    seed: int | Tensor | None = ...,
+    offset: int | Tensor = ...,
+    generator: torch.Generator | None = ...,
+    return_valid: bool = ...,
+) -> tuple[Tensor, Tensor, Tensor] | tuple[Tensor, Tensor, Tensor, Tensor]: ...
 
 
 def verify_tree(
@@ -95,25 +254,47 @@ def verify_tree(
         `accept_len` `[B]`, the accepted nodes below the root; `tokens` `[B, N]`: theirs, one more, then -1; and `path`
         `[B, N]`: the root and those nodes, whose KV is to be kept, then -1.
     """
-    penalties = repetition_penalty, frequency_penalty, presence_penalty
-    call = sampler.start("target_logits", target_logits, 3, Parameters(temperature, top_k, top_p, min_p, *penalties))
-    sampler.set_context(call, prompt_tokens, output_tokens, allowed_tokens, 3)
-    requests, nodes, _ = target_logits.shape
+    call = arguments.start("target_logits", target_logits, dims=3)
+    arguments.set_parameters(
+        call,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+    )
+    arguments.set_history(call, prompt_tokens, output_tokens)
+    arguments.set_allowed(call, allowed_tokens, dims=3)
+    _set_tree(call, tree_tokens, tree_mask)
+    arguments.set_randomness(call, seed, offset, generator)
+    call.outputs.path = arguments.new_output(call, torch.int64, call.steps)
+    return _run(call, check.flag("return_valid", return_valid))
+
+
+def _set_tree(call: Sampling, tree_tokens: Tensor, tree_mask: Tensor) -> None:
+    requests, nodes, _ = call.logits.shape
     if not 1 <= nodes <= MAX_TREE_TOKENS:
-        raise ValueError(f"a tree has 1 to {MAX_TREE_TOKENS} nodes, got target_logits of {list(target_logits.shape)}")
-    tokens = sampler.token_rows(call, "tree_tokens", tree_tokens)
+        raise ValueError(f"a tree has 1 to {MAX_TREE_TOKENS} nodes, got target_logits of {list(call.logits.shape)}")
+    tokens = arguments.token_rows(call, "tree_tokens", tree_tokens)
     check.shape("tree_tokens", tokens, (requests, nodes), "one for each row of target_logits")
-    check.tensor("tree_mask", tree_mask, (torch.int64,), target_logits.device, (2,))
-    check.shape("tree_mask", tree_mask, (1 if len(tree_mask) == 1 else requests, nodes), "one word for each node")
-    call.drafts, call.tree_mask = tokens[:, 1:], tree_mask.expand(requests, nodes).contiguous()
-    call.path = sampler.output(call, torch.int64, nodes)
-    sampler.set_noise(call, seed, offset, generator)
-    return _finish(call, check.flag("return_valid", return_valid))
+    check.tensor("tree_mask", tree_mask, (torch.int64,), call.logits.device, dims=(2,))
+    trees = 1 if len(tree_mask) == 1 else requests
+    check.shape("tree_mask", tree_mask, (trees, nodes), "one word for each node")
+    call.drafts.tokens = tokens[:, 1:]  # the root is no draft
+    call.drafts.tree_mask = tree_mask.expand(requests, nodes).contiguous()
 
 
-def _finish(call: Sampling, return_valid: bool) -> tuple[Tensor, ...]:
-    call.accept_len = sampler.output(call, torch.int64)
-    call.tokens = sampler.output(call, torch.int64, call.logits.shape[1])
-    call.valid = sampler.output(call, torch.bool) if return_valid else None
-    sampler.run(call)
-    return tuple(result for result in (call.accept_len, call.tokens, call.path, call.valid) if result is not None)
+def _run(call: Sampling, return_valid: bool) -> tuple[Tensor, ...]:
+    outputs = call.outputs
+    outputs.accept_len = arguments.new_output(call, torch.int64)
+    outputs.tokens = arguments.new_output(call, torch.int64, call.steps)
+    results = [outputs.accept_len, outputs.tokens]
+    if outputs.path is not None:
+        results.append(outputs.path)
+    if return_valid:
+        outputs.valid = arguments.new_output(call, torch.bool)
+        results.append(outputs.valid)
+    SAMPLING(call)
+    return tuple(results)

@@ -12,12 +12,14 @@ class Move:
     padded: Tensor  # integers [B, S] or [B, S, F], the last stride 1
     packed: Tensor  # [N] or [N, F]
     lengths: Tensor  # [B]
-    pack: bool  # the direction
+    pack: bool  # True moves tokens from `padded` to `packed`, and False moves them back
     fill: int  # for the places that get no token
     left: bool = False  # whether the padding comes before a row's tokens
     ranks: Tensor | None = None  # int32 [B, S]; replaces `left`: a real token's position plus 1, and 0 for padding
 
-    # The int32 results of packing share an allocation, to save host time: batch ids [N] and the running sum [B + 1],
-    # then either each row's last index [B] and the positions [N], or the padding before each row [B] and the sum again.
+    # The int32 results of packing share one allocation, to save host time. In order, it holds:
+    #   batch ids [N], the running sum of the lengths [B + 1], each row's last index [B], positions [N];
+    # or, `with_offsets`:
+    #   batch ids [N], the running sum of the lengths [B + 1], the padding before each row [B], the sum again [B + 1].
     indices: Tensor | None = None
-    with_offsets: bool = False  # the second form
+    with_offsets: bool = False

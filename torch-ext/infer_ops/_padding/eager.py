@@ -1,28 +1,54 @@
 """Padding and its removal in plain PyTorch."""
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from .call import Move
 
 
-def move(call: Move) -> None:
-    (batch, width), token_num = call.padded.shape[:2], len(call.packed)
-    lengths = call.lengths.clamp(0, width).long()
-    sums = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    if call.ranks is None:
-        position = torch.arange(width, device=lengths.device) - (width - lengths[:, None]) * call.left
-    else:
-        position = call.ranks - 1
-    row, token = (x[:token_num] for x in ((position >= 0) & (position < lengths[:, None])).nonzero(as_tuple=True))
-    if not call.pack:
-        call.padded.fill_(call.fill)[row, token] = call.packed[: len(row)]
-        return
+def pack(call: Move) -> None:
     assert call.indices is not None
-    call.packed[: len(row)], call.packed[len(row) :] = call.padded[row, token], call.fill
-    tail = 0, token_num - len(row)
+    batch, width = call.padded.shape[:2]
+    token_num = len(call.packed)
+    lengths = _lengths(call)
+    row, column, position = _real_tokens(call, lengths)
+    count = len(row)
+    call.packed[:count] = call.padded[row, column]
+    call.packed[count:] = call.fill
+
+    tail = token_num - count
+    batch_ids = pad(row, (0, tail), value=-1)
+    ends = lengths.cumsum(0)
+    cu_seqlens = pad(ends, (1, 0))
     if call.with_offsets:
-        rest = torch.arange(batch, device=sums.device) * width - sums[:-1], sums
+        offsets = torch.arange(batch, device=lengths.device) * width - cu_seqlens[:-1]
+        parts = [batch_ids, cu_seqlens, offsets, cu_seqlens]
     else:
-        last = torch.where((lengths > 0) & (sums[1:] <= token_num), sums[1:] - 1, -1)
-        rest = last, torch.nn.functional.pad(position[row, token].long(), tail)
-    call.indices.copy_(torch.cat([torch.nn.functional.pad(row, tail, value=-1), sums, *rest]))
+        last_indices = torch.where((lengths > 0) & (ends <= token_num), ends - 1, -1)
+        parts = [batch_ids, cu_seqlens, last_indices, pad(position, (0, tail))]
+    call.indices.copy_(torch.cat(parts))
+
+
+def unpack(call: Move) -> None:
+    row, column, _ = _real_tokens(call, _lengths(call))
+    call.padded.fill_(call.fill)
+    call.padded[row, column] = call.packed[: len(row)]
+
+
+def _lengths(call: Move) -> Tensor:
+    return call.lengths.clamp(0, call.padded.shape[1]).long()
+
+
+def _real_tokens(call: Move, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token that has a place in `packed`: its row, its column, and its position among the row's real ones."""
+    batch, width = call.padded.shape[:2]
+    if call.ranks is not None:
+        position = call.ranks.long() - 1
+    else:
+        position = torch.arange(width, device=lengths.device).expand(batch, width)
+        if call.left:
+            position = position - (width - lengths[:, None])
+    is_real = (position >= 0) & (position < lengths[:, None])
+    row, column = is_real.nonzero()[: len(call.packed)].unbind(1)
+    return row, column, position[row, column]

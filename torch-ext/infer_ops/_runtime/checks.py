@@ -13,7 +13,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 STORED = FLOATS + FP8  # of keys and values
 INDICES = (torch.int32, torch.int64)
-WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # the integer dtype of each size in bytes
 
 
 def tensor(
@@ -23,6 +23,7 @@ def tensor(
     device: torch.device | None = None,
     dims: Sequence[int] | None = None,
 ) -> Tensor:
+    """A dense tensor with one of these dtypes, and, where they are given, on that device and of one of those ranks."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided:
@@ -51,17 +52,19 @@ def vector(
 ) -> Tensor:
     """`[n]` or `[n, 1]`, as a contiguous `[n]`."""
     result = tensor(name, value, dtypes, device)
-    if result.dim() == 2 and result.shape[1] == 1:
-        result = result[:, 0]
     if result.dim() != 1:
-        raise ValueError(f"{name} must have shape [n] or [n, 1], got {list(result.shape)}")
+        if result.dim() != 2 or result.shape[1] != 1:
+            raise ValueError(f"{name} must have shape [n] or [n, 1], got {list(result.shape)}")
+        result = result[:, 0]
     if length is not None and result.shape[0] != length:
         raise ValueError(f"{name} must have {length} entries ({meaning}), got {result.shape[0]}")
     return result.contiguous()
 
 
 def running_sum(name: str, value: Any, device: torch.device, batch: int | None = None) -> Tensor:
-    result = vector(name, value, device, None if batch is None else batch + 1, "the number of sequences plus one")
+    """The bounds of packed sequences, such as `cu_seqlens`."""
+    length = None if batch is None else batch + 1
+    result = vector(name, value, device, length, "the number of sequences plus one")
     if result.shape[0] == 0:
         raise ValueError(f"{name} must have at least one entry (the number of sequences plus one), got none")
     return result
@@ -85,14 +88,18 @@ def number(name: str, value: Any, positive: bool = False) -> float:
         result = value if isinstance(value, float) else float(value)
     except OverflowError:
         result = math.inf
-    if not (0 if positive else -math.inf) < result < math.inf:
-        raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, got {value}")
+    if positive and not 0 < result < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    if not -math.inf < result < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
     return result
 
 
 def number_unless_off(name: str, value: Any) -> float | None:
     """None where the value is None or zero."""
-    return number(name, value) if math.prod(getattr(value, "shape", ())) != 1 or value else None
+    if _is_single(value) and not value:
+        return None
+    return number(name, value)
 
 
 def integer(name: str, value: Any, minimum: int | None = None, maximum: int | None = None) -> int:
@@ -112,7 +119,7 @@ def flag(name: str, value: Any) -> bool:
         return value
     if isinstance(value, (str, tuple, list)):
         warnings.warn(f"{name} should be True or False, got {value!r}, which counts as {bool(value)}", stacklevel=3)
-    elif math.prod(getattr(value, "shape", ())) != 1:
+    elif not _is_single(value):
         raise TypeError(f"{name} must be True or False, got shape {list(value.shape)}")
     return bool(value)
 
@@ -136,7 +143,9 @@ def head_scale(name: str, value: Any, device: torch.device, heads: int) -> tuple
 
 def unit_stride(value: Tensor) -> Tensor:
     """The tensor, copied only if its last dimension is not dense."""
-    return value if value.stride(-1) == 1 else value.clone(memory_format=torch.contiguous_format)
+    if value.stride(-1) == 1:
+        return value
+    return value.clone(memory_format=torch.contiguous_format)
 
 
 def as_words(value: Tensor) -> Tensor:
@@ -144,6 +153,13 @@ def as_words(value: Tensor) -> Tensor:
     return value.view(WORDS[value.element_size()])
 
 
+def _is_single(value: Any) -> bool:
+    """Whether it is anything but an array or tensor of several elements, or of none: those have no truth value."""
+    return math.prod(getattr(value, "shape", ())) == 1
+
+
 def _one_of(choices: Sequence[object]) -> str:
     names = [str(choice) for choice in dict.fromkeys(choices)]
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} or {names[-1]}"
+    if len(names) == 1:
+        return names[0]
+    return f"{', '.join(names[:-1])} or {names[-1]}"

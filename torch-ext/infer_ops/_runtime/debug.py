@@ -4,11 +4,11 @@ from torch import Tensor
 
 
 def check_range(name: str, values: Tensor, low: int, high: int | Tensor) -> Tensor:
-    """Returns the values on the host, as int64."""
+    """Both bounds are inclusive, and `high` may differ for each value. Returns the values on the host, as int64."""
     values = values.cpu().long()
     bad = ((values < low) | (values > high)).nonzero()
     if len(bad):
-        at = int(bad[0])
-        top = high if isinstance(high, int) else int(high[at])
-        raise ValueError(f"{name}[{at}] must be between {low} and {top}, got {int(values[at])}")
+        index = int(bad[0])
+        limit = high if isinstance(high, int) else int(high[index])
+        raise ValueError(f"{name}[{index}] must be between {low} and {limit}, got {int(values[index])}")
     return values

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from . import private
 
+_DEBUG_VARIABLE = private.encode_for_environment("INFER_OPS_DEBUG")
+_ON = private.encode_for_environment("1")
+
 
 def uses_triton(tensor: Tensor) -> bool:
     """Whether the kernels serve this tensor. The PyTorch back end serves all others."""
@@ -36,7 +39,7 @@ def is_capturing(tensor: Tensor) -> bool:
 
 def is_debugging(tensor: Tensor) -> bool:
     """Whether to read index tensors back and check them."""
-    return os.environ.get("INFER_OPS_DEBUG") == "1" and not is_capturing(tensor)
+    return private.environment.get(_DEBUG_VARIABLE) == _ON and not is_capturing(tensor)
 
 
 @functools.cache

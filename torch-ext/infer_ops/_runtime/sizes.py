@@ -1,4 +1,6 @@
-"""Arithmetic on sizes."""
+"""Sizes that several families share, and arithmetic on sizes."""
+
+MAX_TREE_TOKENS = 64  # the nodes of a draft tree: one for each bit of a word of its mask
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,106 +1,106 @@
 """The one description of a filtering, sampling or verification call that every back end reads."""
 
-import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
-
-class Parameters(NamedTuple):
-    """Each is one number, or a contiguous tensor with one for each request."""
-
-    temperature: float | Tensor = 1.0
-    top_k: float | Tensor = 0
-    top_p: float | Tensor = 1.0
-    min_p: float | Tensor = 0.0
-    repetition_penalty: float | Tensor = 1.0
-    frequency_penalty: float | Tensor = 0.0
-    presence_penalty: float | Tensor = 0.0
+from .parameters import DEFAULTS, Parameters
 
 
-RANGES = {
-    "temperature": (0, math.inf),
-    "top_k": (-1, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0, math.inf),
-    "frequency_penalty": (-math.inf, math.inf),
-    "presence_penalty": (-math.inf, math.inf),
-}
+@dataclass(slots=True)
+class Context:
+    """The tokens that are penalised, and those that may be drawn."""
+
+    prompt_tokens: Tensor | None = None  # [requests, any]; ids outside the vocabulary are padding
+    output_tokens: Tensor | None = None
+    allowed: Tensor | None = None  # int32 [requests or 1, steps or 1, words], one bit for each token
+
+
+@dataclass(slots=True)
+class Randomness:
+    """A tensor, with one entry for each request, replaces its number."""
+
+    seed: int = 0  # below 2^63
+    offset: int = 0
+    seeds: Tensor | None = None
+    offsets: Tensor | None = None
+
+
+@dataclass(slots=True)
+class Drafts:
+    tokens: Tensor | None = None  # [requests, steps - 1]; row n of the target's logits follows draft n - 1
+    tree_mask: Tensor | None = None  # [requests, steps], contiguous
+    logits: Tensor | None = None  # [requests, steps - 1, vocab]; without them, drafts must match drawn tokens
+    filtered: bool = True  # the drafts were drawn under the call's parameters, and not from the plain softmax
+
+
+@dataclass(slots=True)
+class Conventions:
+    """Where FlashInfer's functions differ from ours. `layout.Spec` explains the flags."""
+
+    indices: Tensor | None = None  # each request's row of the logits
+    probabilities: bool = False
+    keep_ties: bool = False
+    joint: bool = False
+    salted: bool = False
+    normalise: bool = False  # `Outputs.filtered` gets probabilities
+
+
+@dataclass(slots=True)
+class Outputs:
+    """Those that are set say what to do. With `filtered`, filter. With `accept_len`, verify. Otherwise, sample."""
+
+    filtered: Tensor | None = None  # [requests, vocab]
+    tokens: Tensor | None = None  # [requests], or [requests, steps] to verify
+    valid: Tensor | None = None  # [requests]
+    logprobs: Tensor | None = None  # [requests]
+    top_tokens: Tensor | None = None  # [requests, top_n]
+    top_logprobs: Tensor | None = None
+    accept_len: Tensor | None = None  # [requests]
+    path: Tensor | None = None  # [requests, steps]
+    trials: Tensor | None = None  # accept_len, plus the drafts from there on that pass a second, independent test
 
 
 @dataclass(slots=True)
 class Sampling:
     """A request has one row of logits for each step: one to sample, or one more than it has drafts to verify.
 
-    The fields are checked, inputs have a last stride of 1, and outputs are contiguous. The outputs that are set say
-    what to do. `filtered`: filter. `accept_len`: verify. Otherwise: sample.
+    The fields are checked, inputs have a last stride of 1, and outputs are contiguous.
     """
 
     logits: Tensor  # [requests, steps, vocab]
-    numbers: list[float]  # the `Parameters`, where `tensors` has None
-    tensors: list[Tensor | None]
-    seed: int = 0  # below 2^63
-    offset: int = 0
-    seeds: Tensor | None = None
-    offsets: Tensor | None = None
-    prompt_tokens: Tensor | None = None  # [requests, any]; ids outside the vocabulary are padding
-    output_tokens: Tensor | None = None
-    allowed: Tensor | None = None  # int32 [requests or 1, steps or 1, words]
+    parameters: Parameters
+    context: Context
+    randomness: Randomness
+    drafts: Drafts
+    conventions: Conventions
+    outputs: Outputs
 
-    drafts: Tensor | None = None  # [requests, steps - 1]; row n follows draft n - 1
-    tree_mask: Tensor | None = None  # [requests, steps], contiguous
-    draft_logits: Tensor | None = None  # [requests, steps - 1, vocab]; without them, drafts must match drawn tokens
-    filter_draft: bool = True
-
-    # FlashInfer's conventions; `layout.Spec` explains the flags.
-    indices: Tensor | None = None  # each request's row of `logits`
-    probabilities: bool = False
-    keep_ties: bool = False
-    joint: bool = False
-    salted: bool = False
-    normalise: bool = False  # `filtered` gets probabilities
-
-    filtered: Tensor | None = None  # [requests, vocab]
-    tokens: Tensor | None = None  # [requests], or [requests, steps] to verify
-    valid: Tensor | None = None  # [requests]
-    logprobs: Tensor | None = None
-    top_tokens: Tensor | None = None  # [requests, n]
-    top_logprobs: Tensor | None = None
-    accept_len: Tensor | None = None
-    path: Tensor | None = None  # [requests, steps]
-    trials: Tensor | None = None  # accept_len, plus the drafts from there on that pass a second, independent test
+    @staticmethod
+    def of(logits: Tensor) -> "Sampling":
+        """A call with every option at its default. torch.compile cannot trace a dataclass's default factories."""
+        return Sampling(logits, Parameters(*DEFAULTS), Context(), Randomness(), Drafts(), Conventions(), Outputs())
 
     @property
     def requests(self) -> int:
-        return self.logits.shape[0] if self.indices is None else self.indices.shape[0]
+        indices = self.conventions.indices
+        return self.logits.shape[0] if indices is None else indices.shape[0]
 
     @property
-    def parameters(self) -> Parameters:
-        return Parameters(*[x if rows is None else rows for x, rows in zip(self.numbers, self.tensors, strict=True)])
+    def steps(self) -> int:
+        return self.logits.shape[1]
 
     @property
-    def is_greedy(self) -> bool:
-        """Whether the host knows that every row is."""
-        return self.tensors[0] is None and self.numbers[0] == 0
+    def vocab(self) -> int:
+        return self.logits.shape[2]
 
-    @property
-    def has_penalties(self) -> bool:
-        return self.numbers[4:] != [1, 0, 0] or any(rows is not None for rows in self.tensors[4:])
-
-    def of_draft(self) -> "Sampling":
-        """The drafter's rows, under what shaped them."""
-        assert self.draft_logits is not None
-        if not self.filter_draft:
-            plain = [float(number) for number in Parameters()]
-            return Sampling(self.draft_logits, plain, [None] * len(plain), probabilities=self.probabilities)
-        return Sampling(
-            self.draft_logits,
-            self.numbers,
-            self.tensors,
-            prompt_tokens=self.prompt_tokens,
-            output_tokens=self.output_tokens,
-            allowed=self.allowed,
-            drafts=self.drafts,
-        )
+    def of_drafter(self) -> "Sampling":
+        """The call that describes the distributions from which the drafts were drawn."""
+        assert self.drafts.logits is not None
+        drafter = Sampling.of(self.drafts.logits)
+        drafter.conventions.probabilities = self.conventions.probabilities
+        if self.drafts.filtered:
+            drafter.parameters = self.parameters
+            drafter.context = self.context
+            drafter.drafts.tokens = self.drafts.tokens
+        return drafter

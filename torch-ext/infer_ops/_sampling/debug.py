@@ -1,21 +1,34 @@
 """Checks of values that live on the device. They sync, so they run only under INFER_OPS_DEBUG=1."""
 
+from torch import Tensor
+
 from .._runtime.debug import check_range
-from .call import RANGES, Sampling
+from .call import Sampling
+from .parameters import RULES, Rule
 
 
-def check_sampling(call: Sampling) -> None:
-    for (name, (low, high)), values in zip(RANGES.items(), call.tensors, strict=True):
+def check_values(call: Sampling) -> None:
+    for name, rule in RULES.items():
+        values = getattr(call.parameters, name).tensor
         if values is not None:
-            good = (values >= low) & (values <= high) & values.isfinite()
-            bad = (~good | ((values == 0) & (name == "repetition_penalty"))).nonzero()
-            if len(bad):
-                raise ValueError(
-                    f"{name}[{int(bad[0])}] must lie between {low} and {high}, got {values[bad[0]].item()}"
-                )
-    if call.indices is not None:
-        check_range("indices", call.indices, 0, len(call.logits) - 1)
-    histories = {"prompt_tokens": call.prompt_tokens, "output_tokens": call.output_tokens, "draft tokens": call.drafts}
+            _check_parameter(name, rule, values)
+    if call.conventions.indices is not None:
+        check_range("indices", call.conventions.indices, 0, len(call.logits) - 1)
+    histories = {
+        "prompt_tokens": call.context.prompt_tokens,
+        "output_tokens": call.context.output_tokens,
+        "draft tokens": call.drafts.tokens,
+    }
     for name, tokens in histories.items():
         if tokens is not None:
-            check_range(f"flattened {name}", tokens.flatten(), -1, call.logits.shape[2] - 1)
+            check_range(f"flattened {name}", tokens.flatten(), -1, call.vocab - 1)
+
+
+def _check_parameter(name: str, rule: Rule, values: Tensor) -> None:
+    is_good = (values >= rule.low) & (values <= rule.high) & values.isfinite()
+    if rule.positive:
+        is_good &= values != 0
+    bad = (~is_good).nonzero()
+    if len(bad):
+        request = int(bad[0])
+        raise ValueError(f"{name}[{request}] must lie between {rule.low} and {rule.high}, got {values[request].item()}")

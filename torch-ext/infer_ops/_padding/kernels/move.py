@@ -25,9 +25,10 @@ def _tokens_before(row: tl.tensor, lengths: tl.tensor, sums: tl.tensor | None, w
     return total
 
 
+# The `variant` in launch.py relies on these lists, and on the integers' annotations.
 @triton.jit(
-    do_not_specialize="batch width token_num row_stride token_stride packed_stride fill".split(),
-    do_not_specialize_on_alignment="lengths sums ranks indices".split(),
+    do_not_specialize=["batch", "width", "token_num", "row_stride", "token_stride", "packed_stride", "fill"],
+    do_not_specialize_on_alignment=["lengths", "sums", "ranks", "indices"],
 )
 def move(
     padded: tl.tensor,
@@ -52,39 +53,48 @@ def move(
     OFFSETS: tl.constexpr,
 ) -> None:
     """One program for each block of a row. To pack, one more row, of `token_num` tokens, fills the unused tail."""
-    COLUMN_BLOCKS: tl.constexpr = (FEATURES + COLUMNS - 1) // COLUMNS + (FEATURES == 0)
-    column_block, block = tl.program_id(0) % COLUMN_BLOCKS, tl.program_id(0) // COLUMN_BLOCKS
-    blocks = tl.maximum(tl.cdiv(width, TOKENS), 1)
-    row = tl.minimum(block // blocks, batch)
-    block -= row * blocks
+    COLUMN_BLOCKS: tl.constexpr = max((FEATURES + COLUMNS - 1) // COLUMNS, 1)
+    column_block = tl.program_id(0) % COLUMN_BLOCKS
+    block = tl.program_id(0) // COLUMN_BLOCKS
+    blocks_per_row = tl.maximum(tl.cdiv(width, TOKENS), 1)
+    row = tl.minimum(block // blocks_per_row, batch)
+    block -= row * blocks_per_row
     length = _length(lengths, row, row < batch, width)
     if PACK and ranks is None:
-        first = block * TOKENS - (width - length if LEFT else 0)
+        # A block of nothing but padding has no work. A row's first block always stores the row's indices.
+        first = block * TOKENS
+        if LEFT:
+            first -= width - length
         if (block > 0) & (row < batch) & ((first >= length) | (first + TOKENS <= 0)):
             return
 
     token = block * TOKENS + tl.arange(0, TOKENS)
-    position = token - (width - length) if LEFT else token
+    position = token  # among the row's real tokens
+    if LEFT:
+        position = token - (width - length)
     if ranks is not None:
         position = tl.load(ranks + row.to(tl.int64) * width + token, (row < batch) & (token < width), 0) - 1
     real = (position >= 0) & (position < length)
     column = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    padded_at = padded + ((row.to(tl.int64) * row_stride + token.to(tl.int64) * token_stride) * UNIT)[:, None] + column
+    padded_offset = (row.to(tl.int64) * row_stride + token.to(tl.int64) * token_stride) * UNIT
+    padded_at = padded + padded_offset[:, None] + column
     if PACK:  # before the sum, so that the two wait for memory together
         data = tl.load(padded_at, real[:, None] & (column < FEATURES))
+
     start = _tokens_before(row, lengths, sums, width)
     real &= start + position < token_num
-    place = tl.where(row < batch, start + position, token)
+    place = tl.where(row < batch, start + position, token)  # in the packed batch
     packed_at = packed + (place.to(tl.int64) * packed_stride * UNIT)[:, None] + column
     if not PACK:
         data = tl.load(packed_at, real[:, None] & (column < FEATURES))
     data = tl.where(real[:, None], data, tl.cast(fill, data.dtype))
+
     if PACK:
         written = real | ((row == batch) & (token >= start) & (token < token_num))
         tl.store(packed_at, data, written[:, None] & (column < FEATURES))
         if column_block == 0:
             cu_seqlens = indices + token_num
-            by_row = cu_seqlens + batch + 1
+            by_row = cu_seqlens + batch + 1  # each row's offset, or its last index
             tl.store(indices + place, tl.where(real, row, -1), written)
             if not OFFSETS:
                 tl.store(by_row + batch + place, tl.where(real, position, 0), written)

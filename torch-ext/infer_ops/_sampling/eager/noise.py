@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.layout import TOKEN_NOISE, group_width
+from ..kernels.layout import STREAMS, TOKEN_NOISE, group_width
 
-WORD = 2**32 - 1
+LOW_32_BITS = 2**32 - 1
 
 
 class Noise(NamedTuple):
-    """One int64 for each row."""
+    """One int64 for each row, on the CPU."""
 
     seed: Tensor
     salt: Tensor
@@ -20,34 +20,49 @@ class Noise(NamedTuple):
     def select(self, rows: Tensor) -> "Noise":
         return Noise(self.seed[rows], self.salt[rows], self.position[rows])
 
-    def uniform(self, stream: int | Tensor, index: Tensor) -> Tensor:
+    def uniform(self, stream: int, index: Tensor) -> Tensor:
         """`[rows, n]` numbers strictly between 0 and 1."""
-        counter = index, (stream + 8 * self.salt)[:, None], self.position[:, None], self.position[:, None] >> 32
+        salted_stream = stream + STREAMS * self.salt[:, None]
+        position = self.position[:, None]
+        counter = (index, salted_stream, position, position >> 32)
         return from_word(philox(counter, self.seed[:, None]))
 
-    def draw(self, weights: Tensor, stream: int | Tensor) -> Tensor:
-        """A token of each row, in proportion to its weight."""
-        width = group_width(weights.shape[1])
-        grouped = torch.nn.functional.pad(weights, (0, -weights.shape[1] % width)).unflatten(1, (-1, width))
+    def draw(self, weights: Tensor, stream: int) -> Tensor:
+        """A token of each row, in proportion to its weight. As in the kernels, its group is drawn first."""
+        rows, vocab = weights.shape
+        width = group_width(vocab)
+        grouped = torch.nn.functional.pad(weights, (0, -vocab % width)).unflatten(1, (-1, width))
         group = self._race(grouped.sum(2), stream, torch.arange(grouped.shape[1])[None])
-        token = group[:, None] * width + torch.arange(min(width, weights.shape[1]))
-        own = grouped[torch.arange(len(group)), group, : token.shape[1]]
-        return group * width + self._race(own, stream, TOKEN_NOISE + token)
 
-    def _race(self, weights: Tensor, stream: int | Tensor, index: Tensor) -> Tensor:
-        return (weights / -torch.log1p(-self.uniform(stream, index))).argmax(1)
+        used_width = min(width, vocab)
+        token = group[:, None] * width + torch.arange(used_width)
+        token_weights = grouped[torch.arange(rows), group, :used_width]
+        return group * width + self._race(token_weights, stream, TOKEN_NOISE + token)
+
+    def _race(self, weights: Tensor, stream: int, index: Tensor) -> Tensor:
+        exponential = -torch.log1p(-self.uniform(stream, index))
+        return (weights / exponential).argmax(1)
 
 
 def from_word(word: Tensor) -> Tensor:
+    """32 random bits as a number strictly between 0 and 1, rounded to fp32 as in the kernels."""
     return ((word.float() + 0.5) * 2.0**-32).clamp_max(1 - 2.0**-24).double()
 
 
 def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], key: Tensor) -> Tensor:
     """The first word of Philox-4x32-10. Products wrap around in int64, which leaves their bits right."""
-    a, b, c, d = (part & WORD for part in counter)
-    low, high = key & WORD, key >> 32 & WORD
+    words = [word & LOW_32_BITS for word in counter]
+    key_low = key & LOW_32_BITS
+    key_high = (key >> 32) & LOW_32_BITS
     for _ in range(10):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (second >> 32 ^ b ^ low) & WORD, second & WORD, (first >> 32 ^ d ^ high) & WORD, first & WORD
-        low, high = (low + 0x9E3779B9) & WORD, (high + 0xBB67AE85) & WORD
-    return a
+        first_product = words[0] * 0xD2511F53
+        second_product = words[2] * 0xCD9E8D57
+        words = [
+            ((second_product >> 32) ^ words[1] ^ key_low) & LOW_32_BITS,
+            second_product & LOW_32_BITS,
+            ((first_product >> 32) ^ words[3] ^ key_high) & LOW_32_BITS,
+            first_product & LOW_32_BITS,
+        ]
+        key_low = (key_low + 0x9E3779B9) & LOW_32_BITS
+        key_high = (key_high + 0xBB67AE85) & LOW_32_BITS
+    return words[0]

@@ -10,7 +10,7 @@ from .rows import Cut
 
 @triton.jit(do_not_specialize=["steps", "first", "count"])
 def cut_rows(
-    logits: Logits,
+    source: Logits,
     steps: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
@@ -18,18 +18,19 @@ def cut_rows(
     SPEC: tl.constexpr,
     WEIGH: tl.constexpr,
 ) -> None:
-    """Without `WEIGH` the stored total only tells whether any token is possible."""
+    """One program for each row. Without `WEIGH`, the stored total only tells whether any token is possible."""
     rows.begin(SPEC, True)
     index, is_reached = groups.row_in_span(tl.program_id(0), steps, first, count, stops)
     if ~is_reached:
         return
-    row = rows.open_row(logits, index, steps, SPEC)
+    row = rows.open_row(source, index, steps, SPEC)
     summary = groups.summarise(row, SPEC)
-    cut, total = Cut(tl.full([], float("-inf"), tl.float32), tl.full([], -1, tl.int32)), summary.total
+    cut = Cut(tl.full([], float("-inf"), tl.float32), tl.full([], -1, tl.int32))
+    total = summary.total
     if SPEC.filters:
-        k, p, least = search.filters_of(logits, row, summary, SPEC)
-        if (total > 0) & ((k > 0) | (p < 1) | (least > float("-inf"))):
-            cut, active = search.find_cut(row, summary, k, p, least, SPEC)
+        top_k, top_p, min_logit = search.filters_of(source, row, summary, SPEC)
+        if (total > 0) & ((top_k > 0) | (top_p < 1) | (min_logit > float("-inf"))):
+            cut, active = search.find_cut(row, summary, top_k, top_p, min_logit, SPEC)
             if WEIGH:
                 total = passes.weigh(row, summary.top, active, cut, SPEC)
     rows.store_cut(row, cut, summary.top, total, SPEC)
@@ -37,12 +38,12 @@ def cut_rows(
 
 @triton.jit(do_not_specialize=["steps"])
 def write_rows(
-    logits: Logits, steps: tl.tensor, out: tl.tensor, SPEC: tl.constexpr, TILE: tl.constexpr, NORMALISE: tl.constexpr
+    source: Logits, steps: tl.tensor, out: tl.tensor, SPEC: tl.constexpr, TILE: tl.constexpr, NORMALISE: tl.constexpr
 ) -> None:
     """Probabilities, or logits over the temperature with -inf for what is removed."""
     rows.begin(SPEC, False)
     index, group = groups.own_groups(SPEC, TILE)
-    row = rows.open_row(logits, index, steps, SPEC)
+    row = rows.open_row(source, index, steps, SPEC)
     token, result = rows.read_groups(row, group, SPEC)
     if NORMALISE:
         result = rows.probability(row, token, result, SPEC)

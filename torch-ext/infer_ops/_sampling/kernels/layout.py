@@ -10,15 +10,25 @@ MAX_GROUPS = 2048
 GREEDY_BELOW = 1e-20  # logits over a lower temperature might overflow
 ROW_WARPS = 8  # of a program that has a row to itself; it fixes the order of sums, so it never follows the batch
 
-# A row without top-k, and with a top-p of at least this, first tries this many draws from its unfiltered distribution.
-ATTEMPTS, ATTEMPT_TOP_P = 4, 0.5
-# Philox counts (index, stream + 8 * salt, position). A group's index is its number, and a token's is its id plus this.
+# A row without top-k, and with a top-p of at least ATTEMPT_TOP_P, first tries ATTEMPTS draws from its unfiltered
+# distribution.
+ATTEMPTS = 4
+ATTEMPT_TOP_P = 0.5
+
+# Random numbers come from Philox, keyed by the seed, at the counter (index, stream + STREAMS * salt, position).
+# A group's index is its number, and a token's is its id plus TOKEN_NOISE.
 TOKEN_NOISE = 2**24
 # Streams 0 to ATTEMPTS are those of `sample`. Verification has its own, so that it shares no noise with the drafter.
-COIN_STREAM, RESIDUAL_STREAM, TRIAL_STREAM = 5, 6, 7
+COIN_STREAM = 5
+RESIDUAL_STREAM = 6
+TRIAL_STREAM = 7
+STREAMS = 8
+
+CUT_ENTRIES = 16  # reserved for the cut in a row's scratch memory
 
 
 def group_width(vocab: int) -> int:
+    """The tokens in a group: a power of two."""
     return max(128, (1 << (vocab - 1).bit_length()) // MAX_GROUPS)
 
 
@@ -52,7 +62,7 @@ class Spec(Constant):
     lanes: int  # the power of two that covers the groups
     tile: int  # groups that are read at once
     unused_bits: int  # low bits that are 0 in the fp32 form of every logit
-    greedy: bool  # every row is, and no weights are needed
+    greedy: bool  # every row is greedy, and no weights are needed
     filters: bool
     penalties: bool
     allowed: bool
@@ -65,9 +75,13 @@ class Spec(Constant):
 
     @property
     def words(self) -> int:
+        """The int32 words that hold one bit for each token."""
         return (self.vocab + 31) // 32
 
     @property
     def scratch_size(self) -> int:
-        """The sections that `rows.py` names."""
-        return 4 * self.lanes + (CANDIDATES + self.lanes * self.width // 32 if self.filters else 0) + 16
+        """In entries for each row: the sections that `rows.py` names, then the list and the bitmap of `passes.py`."""
+        size = 4 * self.lanes + CUT_ENTRIES
+        if self.filters:
+            size += CANDIDATES + self.lanes * self.width // 32
+        return size

@@ -11,20 +11,23 @@ from . import layout, rows
 from .groups import Summary
 from .rows import ACTIVE, CUT, KEPT, Cut, Row
 
-CANDIDATES, THREADS = tl.constexpr(layout.CANDIDATES), tl.constexpr(32 * layout.ROW_WARPS)
+CANDIDATES = tl.constexpr(layout.CANDIDATES)
+CUT_ENTRIES = tl.constexpr(layout.CUT_ENTRIES)
+THREADS = tl.constexpr(32 * layout.ROW_WARPS)
 
 
 @triton.jit
 def _list(row: Row, SPEC: tl.constexpr) -> tl.tensor:
-    """The candidates, as positions among the active groups' tokens. A bitmap follows them."""
-    return rows.section(row, CUT, SPEC) + 16
+    """The address of the candidates: positions among the active groups' tokens. A bitmap follows them."""
+    return rows.section(row, CUT, SPEC) + CUT_ENTRIES
 
 
 @triton.jit
 def _mark(row: Row, first: tl.tensor, flags: tl.tensor, SPEC: tl.constexpr) -> None:
     """Packs flags into the bitmap, from word `first` on."""
     BITS: tl.constexpr = min(flags.numel, 32)
-    words = tl.sum(tl.reshape(flags, [flags.numel // BITS, BITS]).to(tl.int32) << tl.arange(0, BITS)[None, :], 1)
+    by_word = tl.reshape(flags, [flags.numel // BITS, BITS]).to(tl.int32)
+    words = tl.sum(by_word << tl.arange(0, BITS)[None, :], 1)
     tl.store(_list(row, SPEC) + CANDIDATES + first + tl.arange(0, words.shape[0]), words.to(tl.float32, bitcast=True))
 
 
@@ -32,24 +35,29 @@ def _mark(row: Row, first: tl.tensor, flags: tl.tensor, SPEC: tl.constexpr) -> N
 def _list_marks(row: Row, length: tl.tensor, target: tl.tensor, limit: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """Lists the set bits of the bitmap's `length` words in order, and counts them. It gives up past `limit`."""
     tl.debug_barrier()
-    first, size = tl.full([], 0, tl.int32), tl.full([], 0, tl.int32)
+    first = tl.full([], 0, tl.int32)
+    size = tl.full([], 0, tl.int32)
     while (first < length) & (size <= limit):
-        at = first + tl.arange(0, THREADS)
-        words = tl.load(_list(row, SPEC) + CANDIDATES + at, at < length, 0.0).to(tl.int32, bitcast=True)
+        word_index = first + tl.arange(0, THREADS)
+        stored = tl.load(_list(row, SPEC) + CANDIDATES + word_index, word_index < length, 0.0)
+        words = stored.to(tl.int32, bitcast=True)
         counts = bits.count(words)
         place = size + tl.cumsum(counts, 0) - counts
         for _ in range(tl.max(counts, 0)):
-            position = at * 32 + bits.count(~words & (words - 1))
+            # Each word gives up its lowest set bit, whose number is the count of the zeros below it.
+            position = word_index * 32 + bits.count(~words & (words - 1))
             tl.store(target + place, position.to(tl.float32), (words != 0) & (place < limit))
-            words, place = words & (words - 1), place + 1
-        first, size = first + THREADS, size + tl.sum(counts, 0)
+            words &= words - 1
+            place += 1
+        first += THREADS
+        size += tl.sum(counts, 0)
     tl.debug_barrier()
     return size
 
 
 @triton.jit
 def activate(row: Row, summary: Summary, bound: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """Lists the active groups in order, and counts them. If most are, all are, and the list is not read."""
+    """Lists the active groups in order, and counts them. If most are active, all count as such and need no list."""
     _mark(row, 0, (summary.peaks >= bound) & (summary.peaks > float("-inf")), SPEC)
     count = _list_marks(row, (SPEC.groups + 31) // 32, rows.section(row, ACTIVE, SPEC), SPEC.groups, SPEC)
     return tl.where(4 * count > 3 * SPEC.groups, SPEC.groups, count)
@@ -57,21 +65,22 @@ def activate(row: Row, summary: Summary, bound: tl.tensor, SPEC: tl.constexpr) -
 
 @triton.jit
 def group_at(row: Row, place: tl.tensor, active: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """Past the last active group, one that lies past the vocabulary."""
+    """The group at a place among the `active` ones. Past the last of those, it lies past the vocabulary."""
     listed = tl.load(rows.section(row, ACTIVE, SPEC) + place, (place < active) & (active < SPEC.groups), SPEC.groups)
     return tl.where(active < SPEC.groups, listed.to(tl.int32), place)
 
 
 @triton.jit
 def _fetch(row: Row, first: tl.tensor, active: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    return rows.fetch(row, rows.tokens_of(group_at(row, first + tl.arange(0, SPEC.tile), active, SPEC), SPEC), SPEC)
+    group = group_at(row, first + tl.arange(0, SPEC.tile), active, SPEC)
+    return rows.fetch(row, rows.tokens_of(group, SPEC), SPEC)
 
 
 @triton.jit
 def _advance(
     row: Row, fetched: tl.tensor, first: tl.tensor, active: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The next tile, on its way, and this one's tokens and logits."""
+    """Starts to load the next tile. Returns that, and the tokens and logits of the `fetched` one."""
     ahead = _fetch(row, first + SPEC.tile, active, SPEC)
     group = group_at(row, first + tl.arange(0, SPEC.tile), active, SPEC)
     token = rows.tokens_of(group, SPEC)
@@ -87,7 +96,8 @@ def _fold(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def weigh(row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, SPEC: tl.constexpr) -> tl.tensor:
     """The weight that a cut keeps."""
-    total, fetched = tl.zeros([SPEC.tile * SPEC.width // 4], tl.float32), _fetch(row, 0, active, SPEC)
+    total = tl.zeros([SPEC.tile * SPEC.width // 4], tl.float32)
+    fetched = _fetch(row, 0, active, SPEC)
     for first in range(0, active, SPEC.tile):
         fetched, token, logits = _advance(row, fetched, first, active, SPEC)
         total += _fold(tl.where(rows.keeps(cut, logits, token), rows.weight(logits, top, row, SPEC), 0.0))
@@ -96,7 +106,7 @@ def weigh(row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, SPEC: tl.conste
 
 @triton.jit
 def weigh_groups(row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, TIES: tl.constexpr, SPEC: tl.constexpr) -> None:
-    """Stores in KEPT, at each active group's place, the weight that a cut keeps, or else its number of `TIES`."""
+    """Stores in KEPT, at each active group's place, the weight that a cut keeps, or with `TIES` its ties' count."""
     fetched = _fetch(row, 0, active, SPEC)
     for first in range(0, active, SPEC.tile):
         fetched, token, logits = _advance(row, fetched, first, active, SPEC)
@@ -121,13 +131,15 @@ def measure(
     row: Row, top: tl.tensor, active: tl.tensor, levels: tl.tuple, by_weight: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
     """The weight, or the count, of the logits that reach each level."""
-    sums, totals = (), ()
+    sums = ()
     for _ in tl.static_range(len(levels)):
         sums = sums + (tl.zeros([SPEC.tile * SPEC.width // 4], tl.float32),)
     fetched = _fetch(row, 0, active, SPEC)
     for first in range(0, active, SPEC.tile):
         fetched, token, logits = _advance(row, fetched, first, active, SPEC)
-        sums = _add_each(sums, levels, logits, tl.where(by_weight, rows.weight(logits, top, row, SPEC), 1.0))
+        units = tl.where(by_weight, rows.weight(logits, top, row, SPEC), 1.0)
+        sums = _add_each(sums, levels, logits, units)
+    totals = ()
     for n in tl.static_range(len(levels)):
         totals = totals + (tl.sum(sums[n], 0),)
     return totals
@@ -140,13 +152,13 @@ def gather(row: Row, active: tl.tensor, low: tl.tensor, high: tl.tensor, SPEC: t
     fetched = _fetch(row, 0, active, SPEC)
     for first in range(0, active, SPEC.tile):
         fetched, token, logits = _advance(row, fetched, first, active, SPEC)
-        _mark(row, first * WORDS, (logits >= low) & ~(logits >= high), SPEC)
+        _mark(row, first * WORDS, (logits >= low) & ~(logits >= high), SPEC)  # `high` may be NaN
     return _list_marks(row, active * WORDS, _list(row, SPEC), CANDIDATES, SPEC)
 
 
 @triton.jit
 def listed_tokens(row: Row, active: tl.tensor, size: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """Padded with a token past the vocabulary."""
+    """The `size` tokens that `gather` listed, padded with a token past the vocabulary."""
     place = tl.arange(0, CANDIDATES)
     position = tl.load(_list(row, SPEC) + place, place < size, SPEC.groups * SPEC.width).to(tl.int32)
     return group_at(row, position // SPEC.width, active, SPEC) * SPEC.width + position % SPEC.width
@@ -158,9 +170,10 @@ def nth_tie(row: Row, active: tl.tensor, value: tl.tensor, number: tl.tensor, SP
     weigh_groups(row, value, active, Cut(value, 0), True, SPEC)
     place = tl.arange(0, SPEC.lanes)
     counts = tl.load(rows.section(row, KEPT, SPEC) + place, place < active, 0.0)
-    before = tl.cumsum(counts, 0) < number
-    token = group_at(row, tl.sum(before.to(tl.int32), 0), active, SPEC) * SPEC.width + tl.arange(0, SPEC.width)
-    rank = tl.sum(tl.where(before, counts, 0.0), 0) + tl.cumsum(
-        (rows.read(row, token, SPEC) == value).to(tl.float32), 0
-    )
+    is_earlier = tl.cumsum(counts, 0) < number
+    group = group_at(row, tl.sum(is_earlier.to(tl.int32), 0), active, SPEC)
+    token = group * SPEC.width + tl.arange(0, SPEC.width)
+    earlier_ties = tl.sum(tl.where(is_earlier, counts, 0.0), 0)
+    is_tie = rows.read(row, token, SPEC) == value
+    rank = earlier_ties + tl.cumsum(is_tie.to(tl.float32), 0)
     return tl.min(tl.where(rank >= number, token, SPEC.vocab), 0)

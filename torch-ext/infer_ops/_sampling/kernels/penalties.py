@@ -10,7 +10,11 @@ from .layout import Logits
 from .rows import Row
 
 BLOCK = tl.constexpr(1024)
-CLEAR, COUNT, APPLY = (tl.constexpr(phase) for phase in range(3))
+
+# The phases in which the history is visited. A token's entry of `penalised` first counts it, then holds its logit.
+CLEAR = tl.constexpr(0)
+COUNT = tl.constexpr(1)
+APPLY = tl.constexpr(2)
 
 
 class Penalties(NamedTuple):
@@ -29,7 +33,7 @@ def _visit(
     PHASE: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """A token's entry of `penalised` first counts it, then holds its logit. `ancestors` picks among the first 64."""
+    """Runs one phase over a history. The token at place n counts only if bit n % 64 of `ancestors` is set."""
     for first in range(0, length, BLOCK):
         place = first + tl.arange(0, BLOCK)
         token = tl.load(history + place, place < length, -1)
@@ -42,7 +46,8 @@ def _visit(
         else:
             # Of a token's occurrences, the one that sets its bit does the work.
             bit = 1 << (token & 31)
-            real &= (tl.atomic_or(row.seen + (token >> 5), bit, real, sem="relaxed") & bit) == 0
+            earlier_bits = tl.atomic_or(row.seen + (token >> 5), bit, real, sem="relaxed")
+            real &= (earlier_bits & bit) == 0
             count = tl.load(row.penalised + token, real, 0.0, cache_modifier=".cg")
             logit = tl.load(row.logits + token, real, 0.0).to(tl.float32)
             logit = tl.where(logit < 0, logit * penalties.repetition, tl.div_rn(logit, penalties.repetition))
@@ -52,10 +57,18 @@ def _visit(
 
 @triton.jit(
     do_not_specialize=["steps", "prompt_stride", "prompt_length", "output_stride", "output_length", "drafts_stride"],
-    do_not_specialize_on_alignment=["prompt", "output", "drafts", "tree_mask", "repetition", "frequency", "presence"],
+    do_not_specialize_on_alignment=[
+        "prompt",
+        "output",
+        "drafts",
+        "tree_mask",
+        "repetition_penalty",
+        "frequency_penalty",
+        "presence_penalty",
+    ],
 )
 def penalise(
-    logits: Logits,
+    source: Logits,
     steps: tl.tensor,
     prompt: tl.tensor | None,
     prompt_stride: tl.tensor,
@@ -66,21 +79,23 @@ def penalise(
     drafts: tl.tensor | None,
     drafts_stride: tl.tensor,
     tree_mask: tl.tensor | None,
-    repetition: tl.tensor,
-    frequency: tl.tensor,
-    presence: tl.tensor,
+    repetition_penalty: tl.tensor,
+    frequency_penalty: tl.tensor,
+    presence_penalty: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """One program for each row. The drafts that lead to a row count as output."""
     rows.begin(SPEC, True)
-    row = rows.open_row(logits, tl.program_id(0), steps, SPEC)
+    row = rows.open_row(source, tl.program_id(0), steps, SPEC)
     penalties = Penalties(
-        rows.parameter(repetition, row.request, tl.float32),
-        rows.parameter(frequency, row.request, tl.float32),
-        rows.parameter(presence, row.request, tl.float32),
+        rows.parameter(repetition_penalty, row.request, tl.float32),
+        rows.parameter(frequency_penalty, row.request, tl.float32),
+        rows.parameter(presence_penalty, row.request, tl.float32),
     )
     everyone = tl.full([], -1, tl.int64)
-    ancestors = everyone if tree_mask is None else tl.load(tree_mask + tl.program_id(0)) >> 1
+    ancestors = everyone
+    if tree_mask is not None:
+        ancestors = tl.load(tree_mask + tl.program_id(0)) >> 1  # the root is no draft
     for first in range(0, SPEC.words, BLOCK):
         word = first + tl.arange(0, BLOCK)
         tl.store(row.seen + word, 0, word < SPEC.words)

@@ -10,11 +10,18 @@ from .layout import Logits
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 GREEDY_BELOW = tl.constexpr(layout.GREEDY_BELOW)
-# A row's scratch: four sections of one entry for each group, 16 entries for its cut, then what `passes.py` lists.
-PEAKS, SUMS, KEPT, ACTIVE, CUT = (tl.constexpr(section) for section in range(5))
+
+# The sections of a row's scratch memory. All but the last have one entry for each group.
+PEAKS = tl.constexpr(0)
+SUMS = tl.constexpr(1)  # each group's weight, relative to its own peak
+KEPT = tl.constexpr(2)  # what is left of each group's weight: after the cut, or in a residual
+ACTIVE = tl.constexpr(3)  # the numbers of the active groups
+CUT = tl.constexpr(4)  # what `store_cut` writes
 
 
 class Row(NamedTuple):
+    """The first five fields are this row's addresses in the tensors of `Logits`."""
+
     logits: Any
     allowed: Any
     seen: Any
@@ -45,7 +52,8 @@ def begin(SPEC: tl.constexpr, HAS_SUCCESSOR: tl.constexpr) -> None:
 
 @triton.jit
 def parameter(value: tl.tensor, request: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    given = request * 0 + value
+    """A request's parameter, from a number or from the address of one value for each request."""
+    given = request * 0 + value  # the interpreter passes Python numbers, which have no dtype
     if given.dtype.is_ptr():
         result = tl.load(given + request).to(DTYPE)
     else:
@@ -56,14 +64,14 @@ def parameter(value: tl.tensor, request: tl.tensor, DTYPE: tl.constexpr) -> tl.t
 @triton.jit
 def open_row(source: Logits, index: tl.tensor, steps: tl.tensor, SPEC: tl.constexpr) -> Row:
     """`index` counts rows across requests. It may be a vector, and then so are the fields."""
-    request, step = (index // steps).to(tl.int64), (index % steps).to(tl.int64)
+    request = (index // steps).to(tl.int64)
+    step = (index % steps).to(tl.int64)
     origin = request
     if SPEC.indices:
-        origin = tl.minimum(
-            tl.maximum(tl.load(source.indices + request), 0).to(tl.int64), tl.cast(source.last_index, tl.int64)
-        )
+        origin = tl.maximum(tl.load(source.indices + request), 0).to(tl.int64)
+        origin = tl.minimum(origin, tl.cast(source.last_index, tl.int64))
     temperature = parameter(source.temperature, request, tl.float32)
-    greedy = ~(temperature >= GREEDY_BELOW)
+    greedy = ~(temperature >= GREEDY_BELOW)  # NaN is greedy too
     temperature = tl.where(greedy, 1.0, tl.minimum(temperature, 1e30))
     flat = index.to(tl.int64)
     return Row(
@@ -94,9 +102,10 @@ def tokens_of(group: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 def _bits(words: tl.tensor, token: tl.tensor, group: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """Each token's bit. For a tile of whole groups, a word is loaded once."""
     if len(token.shape) == 2:
-        at = group[:, None] * (SPEC.width // 32) + tl.arange(0, SPEC.width // 32)[None, :]
-        word = tl.load(words + at, at < SPEC.words, 0)[:, :, None]
-        word = tl.reshape(tl.broadcast_to(word, [at.shape[0], at.shape[1], 32]), token.shape)
+        word_index = group[:, None] * (SPEC.width // 32) + tl.arange(0, SPEC.width // 32)[None, :]
+        word = tl.load(words + word_index, word_index < SPEC.words, 0)[:, :, None]
+        word = tl.broadcast_to(word, [word_index.shape[0], word_index.shape[1], 32])
+        word = tl.reshape(word, token.shape)
     else:
         word = tl.load(words + (token >> 5), token < SPEC.vocab, 0)
     return (((word >> (token & 31)) & 1) != 0) & (token < SPEC.vocab)
@@ -110,10 +119,12 @@ def fetch(row: Row, token: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def adjust(row: Row, fetched: tl.tensor, token: tl.tensor, group: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The second half of `read`: applies the penalties and the mask to fetched logits."""
     logit = fetched.to(tl.float32)
     if SPEC.penalties:
         logit = tl.load(row.penalised + token, _bits(row.seen, token, group, SPEC), logit)
-    possible = logit > (0.0 if SPEC.probabilities else float("-inf"))
+    IMPOSSIBLE: tl.constexpr = 0.0 if SPEC.probabilities else float("-inf")
+    possible = logit > IMPOSSIBLE
     if SPEC.allowed:
         possible &= _bits(row.allowed, token, group, SPEC)
     return tl.where(possible, logit, float("-inf"))
@@ -131,15 +142,14 @@ def read_groups(
 ) -> tuple[tl.tensor, tl.tensor]:
     """As `read`, for a tile of groups. Returns its tokens too. `STREAMED` logits are the first to leave L2."""
     token = tokens_of(group, SPEC)
-    fetched = tl.load(
-        row.logits + token, token < SPEC.vocab, float("-inf"), eviction_policy="evict_first" if STREAMED else ""
-    )
+    EVICTION: tl.constexpr = "evict_first" if STREAMED else ""
+    fetched = tl.load(row.logits + token, token < SPEC.vocab, float("-inf"), eviction_policy=EVICTION)
     return token, adjust(row, fetched, token, group, SPEC)
 
 
 @triton.jit
 def weight(logit: tl.tensor, top: tl.tensor, row: Row, SPEC: tl.constexpr) -> tl.tensor:
-    """Relative to that of `top`, which may be infinite."""
+    """A logit's weight, relative to that of `top`, which may be infinite."""
     if SPEC.probabilities:
         lift = tl.where(top < 1e-30, 1e20, 1.0)  # so that the reciprocal stays finite
         result = tl.where(logit == top, 1.0, tl.maximum(logit, 0.0) * lift * (1 / tl.maximum(top * lift, 1e-37)))
@@ -150,7 +160,12 @@ def weight(logit: tl.tensor, top: tl.tensor, row: Row, SPEC: tl.constexpr) -> tl
 
 @triton.jit
 def logit_at(log2_weight: tl.tensor, top: tl.tensor, row: Row, SPEC: tl.constexpr) -> tl.tensor:
-    return top * tl.exp2(log2_weight) if SPEC.probabilities else top + log2_weight / row.gain
+    """The inverse of `weight`, given the weight's logarithm."""
+    if SPEC.probabilities:
+        logit = top * tl.exp2(log2_weight)
+    else:
+        logit = top + log2_weight / row.gain
+    return logit
 
 
 @triton.jit
@@ -161,21 +176,24 @@ def keeps(cut: Cut, logit: tl.tensor, token: tl.tensor) -> tl.tensor:
 @triton.jit
 def store_cut(row: Row, cut: Cut, top: tl.tensor, total: tl.tensor, SPEC: tl.constexpr) -> None:
     """With the row's largest logit and the weight that it keeps, which is 0 if no token is possible."""
-    at = section(row, CUT, SPEC)
-    tl.store(at, cut.threshold)
-    tl.store(at + 1, cut.last_tie.to(tl.float32))
-    tl.store(at + 2, top)
-    tl.store(at + 3, total)
+    stored = section(row, CUT, SPEC)
+    tl.store(stored, cut.threshold)
+    tl.store(stored + 1, cut.last_tie.to(tl.float32))
+    tl.store(stored + 2, top)
+    tl.store(stored + 3, total)
 
 
 @triton.jit
 def load_cut(row: Row, SPEC: tl.constexpr) -> tuple[Cut, tl.tensor, tl.tensor]:
-    at = section(row, CUT, SPEC)
-    return Cut(tl.load(at), tl.load(at + 1).to(tl.int32)), tl.load(at + 2), tl.load(at + 3)
+    stored = section(row, CUT, SPEC)
+    cut = Cut(tl.load(stored), tl.load(stored + 1).to(tl.int32))
+    top = tl.load(stored + 2)
+    total = tl.load(stored + 3)
+    return cut, top, total
 
 
 @triton.jit
 def probability(row: Row, token: tl.tensor, logit: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """Under the stored cut."""
+    """A token's probability under the stored cut."""
     cut, top, total = load_cut(row, SPEC)
     return tl.where(keeps(cut, logit, token), weight(logit, top, row, SPEC) * (1 / tl.maximum(total, 1e-37)), 0.0)

@@ -3,18 +3,20 @@
 import triton
 import triton.language as tl
 
-from ..._runtime.kernels.bits import depth
+from ..._runtime.kernels import bits
 from . import groups, layout, noise, passes, rows, search
 from .groups import Summary
 from .layout import Logits
 from .noise import Noise
 from .rows import KEPT, PEAKS, Cut, Row
 
-ATTEMPTS, ATTEMPT_TOP_P = tl.constexpr(layout.ATTEMPTS), tl.constexpr(layout.ATTEMPT_TOP_P)
+ATTEMPTS = tl.constexpr(layout.ATTEMPTS)
+ATTEMPT_TOP_P = tl.constexpr(layout.ATTEMPT_TOP_P)
 
 
 @triton.jit
 def _best(row: Row, peaks: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first of the largest logits: its token, and itself."""
     first = tl.argmax(peaks, 0) * SPEC.width
     logit, place = tl.max(rows.read(row, first + tl.arange(0, SPEC.width), SPEC), 0, return_indices=True)
     return first + place, logit
@@ -22,67 +24,82 @@ def _best(row: Row, peaks: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl
 
 @triton.jit
 def _draw_kept_group(
-    row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, source: Noise, stream: tl.tensor, SPEC: tl.constexpr
+    row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, row_noise: Noise, stream: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """As `noise.draw_group`, among the active groups."""
     CHUNK: tl.constexpr = min(SPEC.lanes, 256)
     passes.weigh_groups(row, top, active, cut, False, SPEC)
-    fastest, winner = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.int32)
+    fastest = tl.zeros([CHUNK], tl.float32)
+    winner = tl.zeros([CHUNK], tl.int32)
     for first in range(0, active, CHUNK):
         place = first + tl.arange(0, CHUNK)
         group = passes.group_at(row, place, active, SPEC)
-        speed = noise.speeds(tl.load(rows.section(row, KEPT, SPEC) + place, place < active, 0.0), source, stream, group)
-        fastest, winner = tl.maximum(fastest, speed), tl.where(speed > fastest, group, winner)
+        masses = tl.load(rows.section(row, KEPT, SPEC) + place, place < active, 0.0)
+        speed = noise.speeds(masses, row_noise, stream, group)
+        earlier_fastest = fastest
+        fastest = tl.maximum(fastest, speed)
+        winner = tl.where(speed > earlier_fastest, group, winner)
     return tl.min(tl.where(fastest == tl.max(fastest, 0), winner, SPEC.groups), 0) * SPEC.width
 
 
 @triton.jit
 def _draw_in_group(
-    row: Row, top: tl.tensor, first: tl.tensor, cut: Cut, source: Noise, stream: tl.tensor, SPEC: tl.constexpr
+    row: Row, top: tl.tensor, first: tl.tensor, cut: Cut, row_noise: Noise, stream: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Draws among the tokens that a cut keeps in the group that starts at `first`. Returns the token and its logit."""
     place = tl.arange(0, SPEC.width)
     logits = rows.read(row, first + place, SPEC)
     weights = tl.where(rows.keeps(cut, logits, first + place), rows.weight(logits, top, row, SPEC), 0.0)
-    winner = noise.draw_token(first, weights, source, stream, SPEC)
+    winner = noise.draw_token(first, weights, row_noise, stream, SPEC)
     return first + winner, tl.max(tl.where(place == winner, logits, float("-inf")), 0)
 
 
 @triton.jit
 def _in_nucleus(
-    row: Row, summary: Summary, token: tl.tensor, logit: tl.tensor, p: tl.tensor, SPEC: tl.constexpr
+    row: Row, summary: Summary, token: tl.tensor, logit: tl.tensor, top_p: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
-    """Whether the weight ranked before a token is below p. The summary alone usually tells."""
-    limit = p * summary.total
+    """Whether top-p keeps a token. The summary bounds the weight ranked before it, and that usually decides."""
+    limit = top_p * summary.total
     own = rows.weight(logit, summary.top, row, SPEC)
     at_most = tl.sum(tl.where(summary.peaks >= logit, summary.masses, 0.0), 0) - own
-    inside = (p >= 1) | (at_most < limit)
+    inside = (top_p >= 1) | (at_most < limit)
     if ~inside:
-        ahead = tl.maximum(rows.weight(summary.peaks, summary.top, row, SPEC), summary.masses - (SPEC.width - 1) * own)
-        if tl.sum(tl.where(summary.peaks > logit, ahead, 0.0), 0) < limit:
-            before = Cut(logit, token * 0 - 1 if SPEC.keep_ties else token - 1)
-            inside = passes.weigh(row, summary.top, passes.activate(row, summary, logit, SPEC), before, SPEC) < limit
+        # A higher peak ranks before the token, and so does any mass that its group's lighter tokens cannot hold.
+        peak_weights = rows.weight(summary.peaks, summary.top, row, SPEC)
+        surely_before = tl.maximum(peak_weights, summary.masses - (SPEC.width - 1) * own)
+        at_least = tl.sum(tl.where(summary.peaks > logit, surely_before, 0.0), 0)
+        if at_least < limit:
+            if SPEC.keep_ties:
+                last_tie = token * 0 - 1
+            else:
+                last_tie = token - 1
+            active = passes.activate(row, summary, logit, SPEC)
+            inside = passes.weigh(row, summary.top, active, Cut(logit, last_tie), SPEC) < limit
     return inside
 
 
 @triton.jit
 def _draw_filtered(
-    logits: Logits, row: Row, summary: Summary, source: Noise, SPEC: tl.constexpr
+    source: Logits, row: Row, summary: Summary, row_noise: Noise, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """An unfiltered draw that the filters keep is as good as a filtered one, and needs no search for the cut."""
-    k, p, least = search.filters_of(logits, row, summary, SPEC)
-    attempts = tl.where((k == 0) & (p >= ATTEMPT_TOP_P), ATTEMPTS, 0)
-    cut = Cut(tl.full([], float("-inf"), tl.float32), k * 0)
-    token, logit, stream, is_done = k * 0, least, k * 0, k < 0
+    top_k, top_p, min_logit = search.filters_of(source, row, summary, SPEC)
+    attempts = tl.where((top_k == 0) & (top_p >= ATTEMPT_TOP_P), ATTEMPTS, 0)
+    cut = Cut(tl.full([], float("-inf"), tl.float32), top_k * 0)
+    token = top_k * 0
+    logit = min_logit
+    stream = top_k * 0
+    is_done = top_k < 0  # False
     while ~is_done:
         is_done = stream == attempts
         if is_done:
-            cut, active = search.find_cut(row, summary, k, p, least, SPEC)
-            first = _draw_kept_group(row, summary.top, active, cut, source, stream, SPEC)
+            cut, active = search.find_cut(row, summary, top_k, top_p, min_logit, SPEC)
+            first = _draw_kept_group(row, summary.top, active, cut, row_noise, stream, SPEC)
         else:
-            first = noise.draw_group(summary.masses, source, stream, SPEC)
-        token, logit = _draw_in_group(row, summary.top, first, cut, source, stream, SPEC)
-        if ~is_done & (logit >= least):
-            is_done = _in_nucleus(row, summary, token, logit, p, SPEC)
+            first = noise.draw_group(summary.masses, row_noise, stream, SPEC)
+        token, logit = _draw_in_group(row, summary.top, first, cut, row_noise, stream, SPEC)
+        if ~is_done & (logit >= min_logit):
+            is_done = _in_nucleus(row, summary, token, logit, top_p, SPEC)
         stream += 1
     return token, logit
 
@@ -98,15 +115,15 @@ def _list_best(
     row: Row, summary: Summary, tokens: tl.tensor, logprobs: tl.tensor, count: tl.tensor, SPEC: tl.constexpr
 ) -> None:
     """Takes the best token from its group, and lowers that group's peak to what is left, `count` times."""
-    peaks, place = summary.peaks, tl.arange(0, SPEC.width)
+    peaks = summary.peaks
+    place = tl.arange(0, SPEC.width)
     taken = Cut(tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32))
     for rank in range(count):
         logit, group = tl.max(peaks, 0, return_indices=True)
         token = group * SPEC.width + place
         logits = rows.read(row, token, SPEC)
-        taken = Cut(
-            logit, tl.min(tl.where((logits == logit) & ~rows.keeps(taken, logits, token), token, SPEC.vocab), 0)
-        )
+        is_next = (logits == logit) & ~rows.keeps(taken, logits, token)
+        taken = Cut(logit, tl.min(tl.where(is_next, token, SPEC.vocab), 0))
         left = tl.max(tl.where(rows.keeps(taken, logits, token), float("-inf"), logits), 0)
         peaks = tl.where(tl.arange(0, SPEC.lanes) == group, left, peaks)
         tl.store(tokens + rank, tl.where(logit > float("-inf"), taken.last_tie, 0))
@@ -118,7 +135,7 @@ def _list_best(
     do_not_specialize_on_alignment=["tree_mask"],
 )
 def sample(
-    logits: Logits,
+    source: Logits,
     steps: tl.tensor,
     seed: tl.tensor,
     offset: tl.tensor,
@@ -133,26 +150,31 @@ def sample(
 ) -> None:
     """One program for each row, and beside it one that lists the row's best tokens, if they are wanted."""
     rows.begin(SPEC, False)
-    index = tl.program_id(0) if top_tokens is None else tl.program_id(0) // 2
-    row = rows.open_row(logits, index, steps, SPEC)
+    index = tl.program_id(0)
+    if top_tokens is not None:
+        index = index // 2
+    row = rows.open_row(source, index, steps, SPEC)
     if SPEC.greedy:
         token, logit = _best(row, groups.load(row, PEAKS, float("-inf"), SPEC), SPEC)
     else:
         summary = groups.summarise(row, SPEC)
         if top_tokens is not None:
             if tl.program_id(0) % 2 == 1:
-                at = index.to(tl.int64) * top_n
-                _list_best(row, summary, top_tokens + at, top_logprobs + at, top_n, SPEC)
+                start = index.to(tl.int64) * top_n
+                _list_best(row, summary, top_tokens + start, top_logprobs + start, top_n, SPEC)
                 return
-        ahead = row.step if tree_mask is None else depth(tl.load(tree_mask + index))
-        source = noise.open_noise(seed, offset, row, index, ahead, SPEC)
+        if tree_mask is None:
+            depth = row.step
+        else:
+            depth = bits.depth(tl.load(tree_mask + index))
+        row_noise = noise.open_noise(seed, offset, row, index, depth, SPEC)
         if row.greedy | (summary.total == 0):
             token, logit = _best(row, summary.peaks, SPEC)
         elif SPEC.filters:
-            token, logit = _draw_filtered(logits, row, summary, source, SPEC)
+            token, logit = _draw_filtered(source, row, summary, row_noise, SPEC)
         else:
-            first = noise.draw_group(summary.masses, source, 0, SPEC)
-            token, logit = _draw_in_group(row, summary.top, first, Cut(float("-inf"), 0), source, 0, SPEC)
+            first = noise.draw_group(summary.masses, row_noise, 0, SPEC)
+            token, logit = _draw_in_group(row, summary.top, first, Cut(float("-inf"), 0), row_noise, 0, SPEC)
         if logprobs is not None:
             tl.store(logprobs + index, _logprob(logit, row, summary))
     tl.store(tokens + index, tl.where(logit > float("-inf"), token, 0))

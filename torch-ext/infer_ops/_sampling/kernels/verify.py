@@ -1,4 +1,7 @@
-"""Speculative verification: by rejection sampling against the drafter's distribution, or by matching drawn tokens."""
+"""Speculative verification: by rejection sampling against the drafter's distribution, or by matching drawn tokens.
+
+As usual, p is the target's distribution and q the drafter's. The *residual* is max(p - q, 0).
+"""
 
 import triton
 import triton.language as tl
@@ -7,7 +10,8 @@ from . import groups, layout, noise, rows
 from .layout import Logits
 from .rows import KEPT, SUMS, Row
 
-COIN_STREAM, RESIDUAL_STREAM = tl.constexpr(layout.COIN_STREAM), tl.constexpr(layout.RESIDUAL_STREAM)
+COIN_STREAM = tl.constexpr(layout.COIN_STREAM)
+RESIDUAL_STREAM = tl.constexpr(layout.RESIDUAL_STREAM)
 TRIAL_STREAM = tl.constexpr(layout.TRIAL_STREAM)
 
 
@@ -38,9 +42,13 @@ def _test(
     real = (token >= 0) & (token < SPEC.vocab)
     row = rows.open_row(target, request * steps + step, steps, SPEC)
     p = _probability(row, token, real, SPEC)
-    q = _probability(rows.open_row(draft, request * (steps - 1) + step, steps - 1, DRAFT), token, real, DRAFT)
-    coin = noise.uniform(noise.open_noise(seed, offset, row, request * steps + step, row.step, SPEC), stream, step * 0)
-    return (p > 0) & (row.greedy | (((q > 0) | SPEC.probabilities) & (coin * q < p)))
+    draft_row = rows.open_row(draft, request * (steps - 1) + step, steps - 1, DRAFT)
+    q = _probability(draft_row, token, real, DRAFT)
+    row_noise = noise.open_noise(seed, offset, row, request * steps + step, row.step, SPEC)
+    coin = noise.uniform(row_noise, stream, step * 0)
+    is_possible = p > 0
+    could_be_drafted = (q > 0) | SPEC.probabilities
+    return is_possible & (row.greedy | (could_be_drafted & (coin * q < p)))
 
 
 @triton.jit
@@ -73,9 +81,10 @@ def judge(
     request = tl.program_id(0)
     token = _drafts(drafts, drafts_stride, request, count, LANES)
     passes = _test(target, draft, request, steps, token, seed, offset, COIN_STREAM, SPEC, DRAFT)
-    tl.store(
-        stops + request, tl.min(tl.where(passes, 2 * steps, 2 * tl.arange(0, LANES) + (token >= 0).to(tl.int32)), 0)
-    )
+    stop_address = stops + request
+    past_all_stops = 2 * steps
+    stop_if_failed = 2 * tl.arange(0, LANES) + (token >= 0).to(tl.int32)
+    tl.store(stop_address, tl.min(tl.where(passes, past_all_stops, stop_if_failed), 0))
 
 
 @triton.jit
@@ -93,7 +102,8 @@ def _last_rows(
     accepted = stop >> 1
     row = rows.open_row(target, request * steps + accepted, steps, SPEC)
     draft_row = rows.open_row(draft, request * (steps - 1) + tl.minimum(accepted, steps - 2), steps - 1, DRAFT)
-    return accepted, row, draft_row, ((stop & 1) == 1) & ~row.greedy
+    is_rejected = ((stop & 1) == 1) & ~row.greedy
+    return accepted, row, draft_row, is_rejected
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -112,9 +122,11 @@ def survey_residual(
     _, row, draft_row, is_rejected = _last_rows(target, draft, steps, stops, request, SPEC, DRAFT)
     # Without filters the survey's sums already give p.
     if is_rejected | SPEC.filters:
-        tile, logits = rows.read_groups(row, group, SPEC)
-        draft_logits = rows.read_groups(draft_row, tl.where(is_rejected, group, SPEC.groups), DRAFT)[1]
-        p, q = rows.probability(row, tile, logits, SPEC), rows.probability(draft_row, tile, draft_logits, DRAFT)
+        token, logits = rows.read_groups(row, group, SPEC)
+        draft_group = tl.where(is_rejected, group, SPEC.groups)  # past the vocabulary, nothing is read
+        draft_logits = rows.read_groups(draft_row, draft_group, DRAFT)[1]
+        p = rows.probability(row, token, logits, SPEC)
+        q = rows.probability(draft_row, token, draft_logits, DRAFT)
         tl.store(rows.section(row, KEPT, SPEC) + group, tl.sum(tl.maximum(p - q, 0.0), 1), group < SPEC.groups)
         if SPEC.filters:
             tl.store(rows.section(row, SUMS, SPEC) + group, tl.sum(p, 1), group < SPEC.groups)
@@ -140,23 +152,28 @@ def emit(
 ) -> None:
     """Draws each request's last token: from the residual after a rejection, if there is any, and otherwise from p."""
     rows.begin(SPEC, False)
-    request, step = tl.program_id(0), tl.arange(0, LANES)
+    request = tl.program_id(0)
+    step = tl.arange(0, LANES)
     token = _drafts(drafts, drafts_stride, request, steps - 1, LANES)
     accepted, row, draft_row, is_rejected = _last_rows(target, draft, steps, stops, request, SPEC, DRAFT)
-    masses = groups.load(row, SUMS, 0.0, SPEC) if SPEC.filters else groups.summarise(row, SPEC).masses
+    if SPEC.filters:
+        masses = groups.load(row, SUMS, 0.0, SPEC)
+    else:
+        masses = groups.summarise(row, SPEC).masses
     if is_rejected:
         residual = groups.load(row, KEPT, 0.0, SPEC)
         is_rejected &= tl.max(residual, 0) > 0
         masses = tl.where(is_rejected, residual, masses)
 
-    source = noise.open_noise(seed, offset, row, request * steps + accepted, row.step, SPEC)
-    first = noise.draw_group(masses, source, RESIDUAL_STREAM, SPEC)
-    group = first + tl.arange(0, SPEC.width)
-    p = _probability(row, group, True, SPEC)
-    weights = tl.maximum(p - _probability(draft_row, group, is_rejected, DRAFT), 0.0)
+    row_noise = noise.open_noise(seed, offset, row, request * steps + accepted, row.step, SPEC)
+    first = noise.draw_group(masses, row_noise, RESIDUAL_STREAM, SPEC)
+    group_tokens = first + tl.arange(0, SPEC.width)
+    p = _probability(row, group_tokens, True, SPEC)
+    q = _probability(draft_row, group_tokens, is_rejected, DRAFT)
+    weights = tl.maximum(p - q, 0.0)
     # If p and q differ only by rounding, this launch may round the residual away.
     weights = tl.where(tl.max(weights, 0) > 0, weights, p)
-    last = first + noise.draw_token(first, weights, source, RESIDUAL_STREAM, SPEC)
+    last = first + noise.draw_token(first, weights, row_noise, RESIDUAL_STREAM, SPEC)
 
     result = tl.where(step < accepted, token, tl.where(step == accepted, last, -1))
     tl.store(tokens + request.to(tl.int64) * steps + step, result, step < steps)
@@ -185,24 +202,30 @@ def follow(
 ) -> None:
     """Walks from the root to the first child that holds the token drawn at its parent. Node n holds draft n - 1."""
     rows.begin(SPEC, False)
-    request, node = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
-    at, exists = request * steps + node, node < steps
-    own = tl.load(drafts + request * drafts_stride + node - 1, exists & (node > 0), -1)
+    request = tl.program_id(0).to(tl.int64)
+    node = tl.arange(0, LANES)
+    index = request * steps + node
+    exists = node < steps
+    node_token = tl.load(drafts + request * drafts_stride + node - 1, exists & (node > 0), -1)
     parent = node - 1
     if tree_mask is not None:
-        is_ancestor = ((tl.load(tree_mask + at, exists, 0)[:, None] >> node[None, :]) & 1) != 0
+        is_ancestor = ((tl.load(tree_mask + index, exists, 0)[:, None] >> node[None, :]) & 1) != 0
         parent = tl.max(tl.where(is_ancestor & (node[None, :] < node[:, None]), node[None, :], -1), 1)
-    has_parent, above = exists & (parent >= 0), request * steps + parent
-    matches = (tl.load(drawn + above, has_parent, 0) == own) & (tl.load(drawn_valid + above, has_parent, 0) != 0)
+    has_parent = exists & (parent >= 0)
+    parent_index = request * steps + parent
+    matches = tl.load(drawn + parent_index, has_parent, 0) == node_token
+    matches &= tl.load(drawn_valid + parent_index, has_parent, 0) != 0
 
-    visited, accepted, current = tl.full([LANES], -1, tl.int32), steps * 0 - 1, steps * 0
+    visited = tl.full([LANES], -1, tl.int32)  # the node at each depth of the walk
+    accepted = steps * 0 - 1
+    current = steps * 0
     while current < LANES:
         accepted += 1
         visited = tl.where(node == accepted, current, visited)
         current = tl.min(tl.where(matches & (parent == current), node, LANES), 0)
-    tl.store(tokens + at, tl.load(drawn + request * steps + visited, visited >= 0, -1), exists)
+    tl.store(tokens + index, tl.load(drawn + request * steps + visited, visited >= 0, -1), exists)
     tl.store(accept_len + request, accepted)
     if valid is not None:
         tl.store(valid + request, tl.load(drawn_valid + request * steps + tl.max(visited, 0)))
     if path is not None:
-        tl.store(path + at, visited, exists)
+        tl.store(path + index, visited, exists)
