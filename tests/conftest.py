@@ -73,6 +73,7 @@ def pytest_configure(config):
         # The interpreter spends much of its time on overflow conditions that it asserts only under `debug`.
         builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+        importlib.import_module("quick_interpreter").patch_once_a_launch()
     os.environ["TRITON_INTERPRET"] = "0"
 
 
