@@ -19,7 +19,7 @@ def arguments(ops, name):
         torch.default_generator.manual_seed(0)
         given = CALLS[name]()
     parameters = inspect.signature(function(ops, name)).parameters
-    defaults = {key: x.default for key, x in parameters.items() if x.default is not x.empty}
+    defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
     return defaults | {key: value for key, value in given.items() if key in parameters}
 
 
@@ -113,7 +113,8 @@ def compression():
 
 
 def sampling():
-    logits, target = torch.randn(2, VOCABULARY), torch.randn(2, 3, VOCABULARY)
+    logits = torch.randn(2, VOCABULARY)
+    target = torch.randn(2, 3, VOCABULARY)
     drafts = {"draft_logits": target[:, :2] + torch.rand(2, 2, VOCABULARY), "draft_tokens": target[:, :2].argmax(2)}
     tree = {"tree_tokens": ints([0, 1, 2], [3, 4, 5]), "tree_mask": torch.tensor([[1, 3, 5]])}
     filters = {"temperature": torch.tensor([0.5, 1.0]), "top_k": ints(9, 20), "top_p": 0.75, "min_p": 2.0**-6}

@@ -14,7 +14,8 @@ def penalise(row, prompt=(), output=(), repetition=1.0, frequency=0.0, presence=
     row = row.float().clone()
     for token in {*prompt, *output} - {-1}:
         row[token] = row[token] * repetition if row[token] < 0 else row[token] / repetition
-        row[token] -= frequency * output.count(token) + presence * (token in output)
+        if token in output:
+            row[token] -= frequency * output.count(token) + presence
     return row
 
 
@@ -31,7 +32,9 @@ def kept(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, slack=0.0):
         order = row.argsort(descending=True, stable=True)
         ranked = row.masked_fill(~keep, -math.inf).softmax(0)[order]
         keep[order[1:][ranked.cumsum(0)[:-1] >= top_p + slack]] = False
-    return keep & (row >= row.max() + (math.log(min_p) if min_p else -math.inf))
+    if min_p > 0:
+        keep &= row >= row.max() + math.log(min_p)
+    return keep
 
 
 def probabilities(row, temperature=1.0, **filters):
@@ -44,7 +47,8 @@ def assert_kept(filtered, logits, **options):
     for index, row in enumerate(logits):
         own = {name: value[index] if isinstance(value, list) else value for name, value in options.items()}
         ours = filtered[index].cpu() > -math.inf
-        missing, extra = kept(row, slack=-1e-6, **own) & ~ours, ours & ~kept(row, slack=1e-6, **own)
+        missing = kept(row, slack=-1e-6, **own) & ~ours
+        extra = ours & ~kept(row, slack=1e-6, **own)
         assert not missing.any() and not extra.any(), f"row {index}: {missing.sum()} missing, {extra.sum()} extra"
         expected = row.cpu().float() / (own.get("temperature", 1.0) or 1.0)
         torch.testing.assert_close(filtered[index].cpu()[ours], expected[ours], rtol=1e-6, atol=1e-6)
@@ -63,6 +67,7 @@ def fits(tokens, expected):
     if counts[expected == 0].any():
         return False
     rare = expected < 10
-    counts, expected = (torch.cat([x[~rare], x[rare].sum()[None]]) for x in (counts, expected))
+    counts = torch.cat([counts[~rare], counts[rare].sum()[None]])
+    expected = torch.cat([expected[~rare], expected[rare].sum()[None]])
     statistic = ((counts - expected).square() / expected)[expected > 0].sum()
     return bool(statistic <= chi2.isf(1e-4, max(int((expected > 0).sum()) - 1, 1)))

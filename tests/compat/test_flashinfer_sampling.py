@@ -41,7 +41,8 @@ def test_signatures(sampling):
 
 
 def test_softmax_mask_and_renormalisation(sampling, device):
-    logits, temperature = randn(device, 2, 700), torch.tensor([0.5, 2.0], device=device)
+    logits = randn(device, 2, 700)
+    temperature = torch.tensor([0.5, 2.0], device=device)
     probs = sampling.softmax(logits, temperature)
     torch.testing.assert_close(probs, (logits / temperature[:, None]).softmax(1))
     top = logits >= logits.topk(9).values[:, -1:]

@@ -81,9 +81,11 @@ def test_many_blocks_and_batches_that_come_with_their_sums(ops, device, monkeypa
     ids=str,
 )
 def test_pad_undoes_unpad(ops, device, layout, trailing, dtype):
-    generator, lengths = torch.Generator().manual_seed(0), ints([3, 0, 5, 1], device)
+    generator = torch.Generator().manual_seed(0)
+    lengths = ints([3, 0, 5, 1], device)
     x = torch.randint(7, (5, 4, *trailing), generator=generator).to(device, dtype).transpose(0, 1)
-    real, options = real_tokens(lengths, 5, layout), {"lengths": lengths, "padding_side": layout}
+    real = real_tokens(lengths, 5, layout)
+    options = {"lengths": lengths, "padding_side": layout}
     if layout == "mask":
         real = real[:, [2, 0, 4, 1, 3]]
         options = {"mask": real.long()}
@@ -95,8 +97,10 @@ def test_pad_undoes_unpad(ops, device, layout, trailing, dtype):
 
 
 def test_a_tail_and_a_packed_batch_that_is_too_short(ops, device):
-    x, lengths = torch.arange(1.0, 7.0, device=device).view(2, 3), ints([1, 2], device)
-    long, short = ops.unpad(x, lengths, token_num=5), ops.unpad(x, lengths, token_num=2)
+    x = torch.arange(1.0, 7.0, device=device).view(2, 3)
+    lengths = ints([1, 2], device)
+    long = ops.unpad(x, lengths, token_num=5)
+    short = ops.unpad(x, lengths, token_num=2)
     assert listed(long) == [[1, 4, 5, 0, 0], [0, 1, 3], [0, 0, 1, 0, 0], [0, 1, 1, -1, -1], [0, 2]]
     assert short.tokens.tolist() == [1, 4] and short.last_indices.tolist() == [0, -1]
     assert ops.pad(long.tokens, lengths, value=-torch.inf).tolist() == [[1, -torch.inf], [4, 5]]
@@ -116,7 +120,8 @@ def test_compiles_as_one_graph(ops, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [5, 1500, 70_000])
 def test_one_graph_serves_all_lengths(ops, batch):
-    ids, lengths = torch.randint(99, (batch, 7), device="cuda"), torch.zeros(batch, dtype=torch.int32, device="cuda")
+    ids = torch.randint(99, (batch, 7), device="cuda")
+    lengths = torch.zeros(batch, dtype=torch.int32, device="cuda")
     ops.get_padding_offset(ids, lengths, ids.numel())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         packed, _, rows, sums, _ = ops.get_padding_offset(ids, lengths, ids.numel())
@@ -129,7 +134,8 @@ def test_one_graph_serves_all_lengths(ops, batch):
 @pytest.mark.gpu
 def test_offsets_past_32_bits(ops):
     x = torch.zeros(3, 2**18, 4096, dtype=torch.int8, device="cuda")
-    x[2, -1], lengths = 7, ints([2**18] * 3, "cuda")
+    x[2, -1] = 7
+    lengths = ints([2**18] * 3, "cuda")
     tokens = ops.unpad(x, lengths).tokens
     assert (tokens[-1] == 7).all() and torch.equal(ops.pad(tokens, lengths), x)
 
@@ -142,7 +148,8 @@ def test_debug_mode_names_bad_lengths(ops, monkeypatch):
         ops.unpad(torch.ones(2, 3), ints([1, 3], "cpu"), token_num=3)
 
 
-X, TWO = torch.ones(2, 3, dtype=torch.int64), ints([1, 2], "cpu")
+X = torch.ones(2, 3, dtype=torch.int64)
+TWO = ints([1, 2], "cpu")
 
 
 @pytest.mark.parametrize(

@@ -138,8 +138,12 @@ def test_indices_out_of_range_stay_inside_the_tensors(ops):
 
 def test_a_wrong_number_is_named(ops):
     for name, key, value in everywhere(ops, float) + everywhere(ops, int):
-        numbers = [] if key == "value" else [np.nan, np.inf]  # which `pad` may fill with
-        for wrong in "1", torch.ones(7, 7), *numbers, *[10**400] * isinstance(value, float):
+        wrong_values = ["1", torch.ones(7, 7)]
+        if key != "value":  # `pad` may fill with these
+            wrong_values += [np.nan, np.inf]
+        if isinstance(value, float):
+            wrong_values.append(10**400)
+        for wrong in wrong_values:
             with pytest.raises((TypeError, ValueError), match=rf"\b{key}\b"):
                 run(ops, name, **{key: wrong})
 
@@ -160,7 +164,8 @@ def test_flashinfer_takes_any_soft_cap(ops):
 
 
 def test_flashinfer_counters_may_be_columns(ops):
-    name, counter = calls.FLASHINFER + "sampling.chain_speculative_sampling", calls.ints([1], [2])
+    name = calls.FLASHINFER + "sampling.chain_speculative_sampling"
+    counter = calls.ints([1], [2])
     run(ops, name, maybe_output_accepted_token_num=counter)
     assert counter[:, 0].tolist() == run(ops, name)[1].tolist() != [1, 2]
 
@@ -173,7 +178,8 @@ def test_a_press_takes_any_seed(ops):
 
 def test_a_press_holds_python_values(ops):
     """A window of `np.uint8(8)` would be negated to 248."""
-    one, scorer = np.uint8(1), ops.KnormPress()
+    one = np.uint8(1)
+    scorer = ops.KnormPress()
     presses = [
         ops.StreamingLLMPress(0.5, one),
         ops.SnapKVPress(0.5, one, one),

@@ -15,7 +15,8 @@ def naive(q, k, v, scale, window):
 
 @use_kernel_forward_from_hub("CausalAttention")
 class CausalAttention(nn.Module):
-    scale, window = 0.4, 3
+    scale = 0.4
+    window = 3
 
     def forward(self, q, k, v):
         return naive(q, k, v, self.scale, self.window)
@@ -23,7 +24,8 @@ class CausalAttention(nn.Module):
 
 @use_kernel_forward_from_hub("PagedAttention")
 class PagedAttention(nn.Module):
-    scale, window = 0.4, 5
+    scale = 0.4
+    window = 5
 
     def __init__(self):
         super().__init__()
@@ -31,7 +33,8 @@ class PagedAttention(nn.Module):
         self.k_cache, self.v_cache = (nn.Buffer(torch.randn(3, 4, 2, 16)) for _ in range(2))
 
     def forward(self, q, k, v, slots, page_table, kv_lens):
-        self.k_cache.flatten(0, 1)[slots], self.v_cache.flatten(0, 1)[slots] = k, v
+        self.k_cache.flatten(0, 1)[slots] = k
+        self.v_cache.flatten(0, 1)[slots] = v
         k, v = (cache[page_table].flatten(1, 2)[:, : kv_lens[0]] for cache in (self.k_cache, self.v_cache))
         return naive(q, k, v, self.scale, self.window)
 
@@ -45,7 +48,8 @@ class Sampler(nn.Module):
 @pytest.fixture
 def swap(repo_id):
     def run(module, device, mode=Mode.INFERENCE):
-        name, kind = type(module).__name__, "rocm" if torch.version.hip and device.type == "cuda" else device.type
+        name = type(module).__name__
+        kind = "rocm" if torch.version.hip and device.type == "cuda" else device.type
         layer = LayerRepository(repo_id, layer_name=name, version=1, trust_remote_code=True)
         with use_kernel_mapping({name: {kind: layer}}):
             return kernelize(module.to(device), mode=mode, device=kind, use_fallback=False)
@@ -61,7 +65,8 @@ def test_causal_attention(ops, swap, device):
 
 
 def test_paged_attention(ops, swap, device):
-    plain, swapped = PagedAttention().to(device), swap(PagedAttention(), device, Mode.INFERENCE | Mode.TORCH_COMPILE)
+    plain = PagedAttention().to(device)
+    swapped = swap(PagedAttention(), device, Mode.INFERENCE | Mode.TORCH_COMPILE)
     assert swapped.forward.__func__ is ops.layers.PagedAttention.forward
     indices = (torch.tensor(x, device=device) for x in ([[1, 2]], [[2, 0]], [7]))
     arguments = *torch.randn(3, 1, 2, 2, 16, device=device), *indices
@@ -71,7 +76,8 @@ def test_paged_attention(ops, swap, device):
 
 
 def test_sampler(ops, swap):
-    logits, swapped = torch.randn(64, 100), swap(Sampler(), torch.device("cpu"))
+    logits = torch.randn(64, 100)
+    swapped = swap(Sampler(), torch.device("cpu"))
     torch.manual_seed(1)
     tokens = swapped(logits, 2.0, 9, 0.6)
     torch.manual_seed(1)

@@ -13,7 +13,8 @@ def engine_step(ops, q, new, k, v, slots, table, lengths):
     cached = ops.paged_attention(q, k, v, table, lengths, window=30, v_scale=2.0, return_lse=True)
     own = ops.attention(q, new, new, causal=True, return_lse=True)
     pair = ops.merge_attention([cached[0], own[0]], [cached[1], own[1]])
-    out, sums = torch.empty_like(q), torch.arange(len(q) + 1, device=q.device)
+    out = torch.empty_like(q)
+    sums = torch.arange(len(q) + 1, device=q.device)
     ops.extend_attention_fwd(q, new, new, out, k.flatten(0, 1), v.flatten(0, 1), sums, sums, slots, None, True, None, 1)
     return ops.merge_attention([pair[0], out, out], [pair[1], own[1], cached[1]])
 
@@ -30,7 +31,8 @@ def test_compiles_as_one_graph_with_dynamic_sizes(ops, device):
     backend = "inductor" if device.type == "cuda" else "aot_eager"
     compiled = torch.compile(engine_step, fullgraph=True, dynamic=True, backend=backend)
     for attempt, lengths in enumerate([[20, 45, 3], [9, 70, 33, 1, 16, 5, 90]]):
-        ours, theirs = step_arguments(device, lengths), step_arguments(device, lengths)
+        ours = step_arguments(device, lengths)
+        theirs = step_arguments(device, lengths)
         with torch.compiler.set_stance("fail_on_recompile" if attempt else "default"):
             result = compiled(ops, *ours)
         torch.testing.assert_close((result, ours), (engine_step(ops, *theirs), theirs), rtol=0, atol=0, equal_nan=True)
@@ -56,7 +58,9 @@ def test_forward_works_with_autograd_on_and_backward_raises(ops, device, compile
 
 
 def test_backward_raises_through_results_written_in_place_and_merged(ops, device):
-    x, out, sums = filled([1], device).requires_grad_(), filled([0], device), ints([0, 1], device)
+    x = filled([1], device).requires_grad_()
+    out = filled([0], device)
+    sums = ints([0, 1], device)
     ops.extend_attention_fwd(x, x, x, out, x, x, sums, sums, sums[:1], None, True, None, 1)
     for result in out, ops.merge_attention([x, x], [torch.zeros(1, 1, device=device)] * 2)[0]:
         with pytest.raises(NotImplementedError, match="forward only"):
@@ -64,7 +68,8 @@ def test_backward_raises_through_results_written_in_place_and_merged(ops, device
 
 
 def test_writes_are_visible_to_autograds_version_check(ops, device):
-    cache, weight = filled([1], device), filled([1], device).requires_grad_()
+    cache = filled([1], device)
+    weight = filled([1], device).requires_grad_()
     product = (cache * weight).sum()
     ops.write_kv(filled([2], device), None, cache, None, ints([0], device))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -57,7 +57,7 @@ def test_one_seed_at_successive_offsets(ops, seeds):
 @pytest.mark.parametrize("mode", ["rejection", "final draft logits", "argmax drafts", "coupled"])
 def test_verify_with_the_drafters_own_seed(ops, seeds, options, mode):
     target, draft = models(seeds)
-    drawn_with = {"top_k": 30} if mode == "final draft logits" else {"temperature": 0} if "argmax" in mode else options
+    drawn_with = {"final draft logits": {"top_k": 30}, "argmax drafts": {"temperature": 0}}.get(mode, options)
     drafts = torch.stack([ops.sample(draft[:, i], **drawn_with, seed=seeds, offset=i) for i in range(2)], 1)
     if mode == "argmax drafts":
         draft = None
@@ -70,7 +70,8 @@ def test_verify_with_the_drafters_own_seed(ops, seeds, options, mode):
 
 def test_acceptance_rate_is_the_overlap_and_a_wrong_residual_is_noticed(ops, seeds):
     target, draft = models(seeds)
-    p, q = reference.probabilities(target[0, 0]), reference.probabilities(draft[0, 0])
+    p = reference.probabilities(target[0, 0])
+    q = reference.probabilities(draft[0, 0])
     drafts = ops.sample(draft[:, 0], seed=seeds)[:, None]
     accept_len, tokens = ops.verify(target[:, :2], draft[:, :1], drafts, seed=seeds)
     overlap = p.minimum(q).sum()

@@ -106,11 +106,10 @@ def test_boundaries(ops, device, row, options, expected):
 
 
 def test_penalties_and_mask_come_before_the_filters(ops, device):
-    logits, generator = randn(device, 3, 1000).half(), torch.Generator().manual_seed(1)
-    prompt, output = (
-        torch.randint(-1, 600, (3, 1500), generator=generator),
-        torch.randint(400, 900, (3, 70), generator=generator),
-    )
+    logits = randn(device, 3, 1000).half()
+    generator = torch.Generator().manual_seed(1)
+    prompt = torch.randint(-1, 600, (3, 1500), generator=generator)
+    output = torch.randint(400, 900, (3, 70), generator=generator)
     output[1, 5:] = -1
     allowed = torch.rand(3, 1000, generator=generator) > 0.3
     penalties = {"repetition": [1.5, 0.8, 1.0], "frequency": [0.5, 0.0, -0.25], "presence": [0.25, 2.0, 0.0]}

@@ -42,7 +42,10 @@ def test_greedy_beside_a_tiny_temperature(ops, device):
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"top_p": 0.9}], ids=str)
 def test_rows_with_one_possible_token_or_none(ops, device, options):
     logits = torch.full((4, 10000), -INF, device=device)
-    logits[0, 5000], logits[1], logits[3], logits[3, 9999] = -7, math.nan, math.nan, 1
+    logits[0, 5000] = -7
+    logits[1] = math.nan
+    logits[3] = math.nan
+    logits[3, 9999] = 1
     details = ops.sample(logits, **options, return_details=True, top_n=2)
     assert details.tokens.tolist() == [5000, 0, 0, 9999] == ops.sample(logits, **options).tolist()
     assert details.valid.tolist() == [True, False, False, True]
@@ -59,7 +62,8 @@ def test_logprobs_follow_penalties_mask_and_temperature_but_not_the_filters(ops,
     options |= {"allowed_tokens": reference.pack(allowed[None]).to(device)}
     details = ops.sample(logits, 4.0, 20, **options, return_details=True, top_n=12)
     assert torch.equal(details.tokens, ops.sample(logits, 4.0, 20, **options))
-    logits[:, 133], logits[:, 131] = 19, -INF
+    logits[:, 133] = 19
+    logits[:, 131] = -INF
     ranked, order = (logits / 4).log_softmax(1).sort(descending=True, stable=True)
     assert torch.equal(details.top_tokens, order[:, :12])
     torch.testing.assert_close(details.top_logprobs, ranked[:, :12])
@@ -81,7 +85,8 @@ def test_seeded_rows_do_not_depend_on_their_batch(ops, device, options):
 def test_unseeded_rows_follow_torchs_generator(ops, device):
     logits = torch.zeros(4, 1000, device=device)
     torch.manual_seed(3)
-    first, second = ops.sample(logits), ops.sample(logits)
+    first = ops.sample(logits)
+    second = ops.sample(logits)
     torch.manual_seed(3)
     assert torch.equal(ops.sample(logits), first) and not torch.equal(first, second) and len(first.unique()) == 4
     assert torch.equal(ops.sample(logits, generator=torch.Generator(device).manual_seed(3)), first)

@@ -17,7 +17,8 @@ def captured(call):
 
 
 def test_replays_follow_the_offset_on_the_device(ops):
-    logits, offset = torch.zeros(1, 1024, device="cuda"), torch.zeros(1, dtype=torch.int64, device="cuda")
+    logits = torch.zeros(1, 1024, device="cuda")
+    offset = torch.zeros(1, dtype=torch.int64, device="cuda")
     graph, token = captured(lambda: ops.sample(logits, seed=1, offset=offset))
     replayed = []
     for _ in range(100):
@@ -36,7 +37,8 @@ def test_unseeded_replays_differ(ops):
 
 def test_one_graph_serves_changing_options_and_nothing_syncs(ops):
     target = randn("cuda", 6, 4, 32000)
-    draft, drafts = target[:, :3] * 0.9, target[:, :3].argmax(2)
+    draft = target[:, :3] * 0.9
+    drafts = target[:, :3].argmax(2)
     values = torch.rand(5, 6, device="cuda")
     options = dict(zip(("temperature", "top_p", "min_p", "presence_penalty"), values, strict=False))
     options |= {"top_k": torch.zeros(6, dtype=torch.int32, device="cuda"), "output_tokens": drafts.clone()}

@@ -44,7 +44,8 @@ def test_prefix_then_one_token_with_ragged_drafts(ops, device, mode):
 
 
 def test_drafts_that_their_drafter_could_not_draw_are_rejected(ops, device):
-    target, draft = certain([[4, 5]] * 3, device), certain([[9], [None], [4]], device)
+    target = certain([[4, 5]] * 3, device)
+    draft = certain([[9], [None], [4]], device)
     accept_len, tokens = ops.verify(target, draft, ints([[4], [4], [2**32 + 4]], device, torch.int64))
     assert accept_len.tolist() == [0, 0, 0] and tokens.tolist() == [[4, -1]] * 3
 
@@ -93,7 +94,9 @@ def test_coupled_speculation_emits_the_tokens_of_plain_sampling(ops, device):
     def extend(logits, history):
         return history + ops.sample(logits[history[-1:]], offset=len(history), **options(history)).tolist()
 
-    plain, spec, accepted = [0], [0], []
+    plain = [0]
+    spec = [0]
+    accepted = []
     while len(plain) < 12:
         plain = extend(model, plain)
     while len(spec) < 12:
@@ -120,7 +123,8 @@ def test_tree_follows_the_first_matching_child(ops, device, temperature):
 
 
 def test_tree_of_64_nodes_draws_by_depth_and_penalises_only_ancestors(ops, device):
-    row, options = randn(device, 1, 40, spread=1.0), {"presence_penalty": 50.0, "seed": 4}
+    row = randn(device, 1, 40, spread=1.0)
+    options = {"presence_penalty": 50.0, "seed": 4}
     plain = []
     for position in range(3):
         history = ints([plain], device)
@@ -135,7 +139,8 @@ def test_tree_of_64_nodes_draws_by_depth_and_penalises_only_ancestors(ops, devic
 
 
 def test_wrong_input(ops):
-    target, drafts = torch.zeros(2, 4, 9), torch.zeros(2, 3, dtype=torch.int64)
+    target = torch.zeros(2, 4, 9)
+    drafts = torch.zeros(2, 3, dtype=torch.int64)
     with pytest.raises(ValueError, match=r"draft_tokens must have shape \[2, 3\]"):
         ops.verify(target, None, drafts[:, :2])
     with pytest.raises(ValueError, match=r"draft_logits must have shape \[2, 3, 9\]"):
