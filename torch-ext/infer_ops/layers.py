@@ -21,9 +21,7 @@ class CausalAttention(nn.Module):
     window: int | None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = attention(q, k, v, causal=True, scale=self.scale, window=self.window)
-        assert isinstance(out, Tensor)
-        return out
+        return attention(q, k, v, causal=True, scale=self.scale, window=self.window)
 
 
 class PagedAttention(nn.Module):
@@ -38,9 +36,7 @@ class PagedAttention(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, slots: Tensor, page_table: Tensor, kv_lens: Tensor) -> Tensor:
         write_kv(k, v, self.k_cache, self.v_cache, slots)
-        out = paged_attention(q, self.k_cache, self.v_cache, page_table, kv_lens, scale=self.scale, window=self.window)
-        assert isinstance(out, Tensor)
-        return out
+        return paged_attention(q, self.k_cache, self.v_cache, page_table, kv_lens, scale=self.scale, window=self.window)
 
 
 class Sampler(nn.Module):
