@@ -20,7 +20,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "temperature 0.7, top-p 0.9": {"temperature": 0.7, "top_p": 0.9},
     "temperature 0.7, top-k 50, top-p 0.9": {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
 }
-ANSWER_TOKENS, SEEDS = 96, 6
+ANSWER_TOKENS = 96
+SEEDS = 6
 
 
 def round_to_four_bits(model: torch.nn.Module) -> None:
@@ -33,10 +34,8 @@ def round_to_four_bits(model: torch.nn.Module) -> None:
 
 def both_logits() -> tuple[Tensor, Tensor]:
     """The model's and the drafter's, along answers that the model sampled."""
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     texts = []
     for prompt in PROMPTS:
         chat = tokenizer.apply_chat_template(
@@ -49,7 +48,8 @@ def both_logits() -> tuple[Tensor, Tensor]:
 
     target = logits()
     round_to_four_bits(model.model.layers)
-    return target, logits()
+    draft = logits()
+    return target, draft
 
 
 @torch.no_grad()
@@ -59,13 +59,16 @@ def main() -> None:
     target, draft = both_logits()
     print("| Options | Rejection sampling | Coupled | Coupled, drafter on another seed |\n|---|--:|--:|--:|")
     for name, options in SETTINGS.items():
+        target_probs = ops.filter_logits(target, **options).softmax(1)
+        draft_probs = ops.filter_logits(draft, **options).softmax(1)
         # Rejection sampling accepts the overlap, and independent draws agree with the sum of the products.
-        p, q = (ops.filter_logits(logits, **options).softmax(1) for logits in (target, draft))
+        rejection = target_probs.minimum(draft_probs).sum(1).mean()
+        independent = (target_probs * draft_probs).sum(1).mean()
         coupled = 0.0
         for seeds in torch.arange(SEEDS * len(target)).view(SEEDS, -1):
             agree = ops.sample(target, **options, seed=seeds) == ops.sample(draft, **options, seed=seeds)
             coupled += float(agree.float().mean()) / SEEDS
-        print(f"| {name} | {p.minimum(q).sum(1).mean():.0%} | {coupled:.0%} | {(p * q).sum(1).mean():.0%} |")
+        print(f"| {name} | {rejection:.0%} | {coupled:.0%} | {independent:.0%} |")
 
 
 if __name__ == "__main__":

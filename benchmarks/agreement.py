@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRESSES = "Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA", "ExpectedAttention"
+# The positions whose scores only force them to be kept. Each project has its own number for that.
 PINNED = {
     "SnapKV": slice(-64, None),
     "TOVA": slice(-1, None),
@@ -31,7 +32,8 @@ def scores(package: Any, ids: Tensor) -> dict[str, Tensor]:
 
 
 def _watch(press: Any, model: Any, ids: Tensor) -> Tensor:
-    seen, score = [], press.score
+    seen = []
+    score = press.score
 
     def remember(*arguments: Any) -> Tensor:
         seen.append(score(*arguments))
@@ -43,16 +45,40 @@ def _watch(press: Any, model: Any, ids: Tensor) -> Tensor:
     return torch.stack(seen).float()
 
 
-def compare(name: str, ours: Tensor, theirs: Tensor) -> str:
-    half = ours.shape[-1] // 2
-    kept = [
-        torch.zeros_like(x).scatter(-1, x.argsort(descending=True, stable=True)[..., :half], 1) for x in (ours, theirs)
-    ]
-    shared = float((kept[0] * kept[1]).sum() / kept[0].sum())
-    for x in ours, theirs:
-        x[..., PINNED.get(name, slice(0))] = 0
-    error = ((ours - theirs).abs().amax(-1) / theirs.abs().amax(-1).clamp_min(1e-30)).max()
-    return f"| {name} | {f'{error:.0e}' if theirs.any() else 'not comparable'} | {shared:.2%} |"
+def _best_half(scores: Tensor) -> Tensor:
+    """1 at the positions that a press keeps, and 0 elsewhere."""
+    ranking = scores.argsort(descending=True, stable=True)
+    return torch.zeros_like(scores).scatter(-1, ranking[..., : scores.shape[-1] // 2], 1)
+
+
+def table_row(name: str, ours: Tensor, theirs: Tensor) -> str:
+    we_keep = _best_half(ours)
+    they_keep = _best_half(theirs)
+    in_common = float((we_keep * they_keep).sum() / we_keep.sum())
+    if name in PINNED:
+        ours[..., PINNED[name]] = 0
+        theirs[..., PINNED[name]] = 0
+    difference = "not comparable"
+    if theirs.any():
+        by_head = (ours - theirs).abs().amax(-1) / theirs.abs().amax(-1).clamp_min(1e-30)
+        difference = f"{by_head.max():.0e}"
+    return f"| {name} | {difference} | {in_common:.2%} |"
+
+
+def record(file: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = tokenizer(topics["import"], return_tensors="pt").input_ids[:, :512]
+    torch.save((ids, scores(importlib.import_module("kvpress"), ids)), file)
+
+
+def compare(file: Path) -> None:
+    import kernels  # kvpress's environment need not have it
+
+    ids, theirs = torch.load(file)
+    ours = scores(kernels.get_local_kernel(Path(__file__).resolve().parent.parent / "build"), ids)
+    print("| Press | Largest difference, over the head's largest score | Kept positions in common |\n|---|--:|--:|")
+    for name in PRESSES:
+        print(table_row(name, ours[name], theirs[name]))
 
 
 def main() -> None:
@@ -61,15 +87,9 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     args = parser.parse_args()
     if args.step == "record":
-        ids = AutoTokenizer.from_pretrained(MODEL)(topics["import"], return_tensors="pt").input_ids[:, :512]
-        torch.save((ids, scores(importlib.import_module("kvpress"), ids)), args.file)
-        return
-    import kernels
-
-    ids, theirs = torch.load(args.file)
-    ours = scores(kernels.get_local_kernel(Path(__file__).resolve().parent.parent / "build"), ids)
-    print("| Press | Largest difference, over the head's largest score | Kept positions in common |\n|---|--:|--:|")
-    print(*(compare(name, ours[name], theirs[name]) for name in PRESSES), sep="\n")
+        record(args.file)
+    else:
+        compare(args.file)
 
 
 if __name__ == "__main__":

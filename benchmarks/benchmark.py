@@ -1,33 +1,53 @@
-"""For `kernels benchmark`, which uploads this file alone. Its wall-clock times include the host's; see `run.py`."""
+"""For `kernels benchmark`. It is published alone, so it imports nothing from this folder.
+
+Its wall-clock times include the host's. The docs' figures come from `run.py`.
+"""
 
 import torch
 from kernels.benchmark import Benchmark
+from torch import Tensor
+
+BATCH = 4
+PAGE_SIZE = 16
 
 
-def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=causal, enable_gqa=True
+    )
     return out.transpose(1, 2)
 
 
 class Attention(Benchmark):
     seed = 0
+    device: str
 
     def setup(self) -> None:
-        tokens, dtype = (256, torch.float32) if self.device == "cpu" else (4096, torch.float16)
-        self.q, self.k, self.v = (torch.randn(4, tokens, n, 128, dtype=dtype, device=self.device) for n in (32, 8, 8))
-        self.table = torch.arange(4 * tokens // 16, device=self.device).view(4, -1)
-        self.lengths = torch.full((4,), tokens, device=self.device)
+        # `kernels` names the device that torch was built for, whether or not the machine has one.
+        if not getattr(torch, self.device).is_available():
+            self.device = "cpu"
+        if self.device == "cpu":
+            tokens = 256
+            dtype = torch.float32
+        else:
+            tokens = 4096
+            dtype = torch.float16
+        self.q = torch.randn(BATCH, tokens, 32, 128, dtype=dtype, device=self.device)
+        self.k = torch.randn(BATCH, tokens, 8, 128, dtype=dtype, device=self.device)
+        self.v = torch.randn_like(self.k)
+        self.page_table = torch.arange(BATCH * tokens // PAGE_SIZE, device=self.device).view(BATCH, -1)
+        self.kv_lens = torch.full((BATCH,), tokens, device=self.device)
 
     def benchmark_prefill(self) -> None:
         self.out = self.kernel.attention(self.q, self.k, self.v, causal=True)
 
-    def verify_prefill(self) -> torch.Tensor:
+    def verify_prefill(self) -> Tensor:
         return sdpa(self.q, self.k, self.v, causal=True)
 
     def benchmark_paged_decode(self) -> None:
-        k, v = (x.view(-1, 16, 8, 128) for x in (self.k, self.v))
-        self.out = self.kernel.paged_attention(self.q[:, -1:], k, v, self.table, self.lengths)
+        k_cache = self.k.view(-1, PAGE_SIZE, 8, 128)
+        v_cache = self.v.view(-1, PAGE_SIZE, 8, 128)
+        self.out = self.kernel.paged_attention(self.q[:, -1:], k_cache, v_cache, self.page_table, self.kv_lens)
 
-    def verify_paged_decode(self) -> torch.Tensor:
+    def verify_paged_decode(self) -> Tensor:
         return sdpa(self.q[:, -1:], self.k, self.v, causal=False)

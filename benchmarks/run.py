@@ -4,46 +4,111 @@ import argparse
 import importlib.metadata
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import kernels
 import torch
 
-from . import attention, compression, generate, invariance, offload, overhead, paged, report, sampling, timing
+from . import compare, compression, generate, offload, padding, report, sampling, timing
+from .attention import host_time, invariance, merge, paged, prefill, warmup
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = {
-    suite.__name__: suite
-    for suite in (
-        *(attention.prefill, paged.paged, paged.paged_variants, paged.paged_fp8, attention.merge),
-        *(sampling.sampling, sampling.sampling_variants, compression.compression),
-    )
+
+# A suite yields workloads, which become one table and one plot. Its docstring is the page's title.
+SUITES: dict[str, Callable[[Any], Iterator[timing.Workload]]] = {
+    "prefill": prefill.prefill,
+    "paged": paged.paged,
+    "paged_variants": paged.paged_variants,
+    "paged_fp8": paged.paged_fp8,
+    "merge": merge.merge,
+    "sampling": sampling.sampling,
+    "sampling_variants": sampling.sampling_variants,
+    "compression": compression.compression,
 }
-# Each of these returns its own page.
-PAGES = {page.__name__: page for page in (offload.offload, offload.offload_million, offload.offloaded_cache)}
-PAGES |= {page.__name__: page for page in (compression.padding, compression.compressed_cache)}
-PAGES |= {page.__name__: page for page in (invariance.batch_invariant, overhead.host_time, overhead.warmup)}
-PAGES |= {generate.generate.__name__: generate.generate}
-NAMES = [*SUITES, *PAGES]
+# Each of these does its own timing, and returns the text of its page.
+PAGES: dict[str, Callable[[Any], str]] = {
+    "offload": offload.offload,
+    "offload_million": offload.offload_million,
+    "offloaded_cache": offload.offloaded_cache,
+    "padding": padding.padding,
+    "compressed_cache": compression.compressed_cache,
+    "batch_invariant": invariance.batch_invariant,
+    "host_time": host_time.host_time,
+    "warmup": warmup.warmup,
+    "generate": generate.generate,
+}
 # Each gets a process of its own: transformers' default is far quicker at lengths that its process has already met.
 MODEL_PAGES = "offloaded_cache", "compressed_cache", "generate"
+# How `--against` times the pages that it can. It can time every suite.
+PAGE_COMPARISONS: dict[str, Callable[[compare.Builds], Iterator[compare.Row]]] = {
+    "batch_invariant": lambda builds: compare.on_gpu(builds, invariance.workloads()),
+    "host_time": lambda builds: compare.on_host(builds, host_time.workloads()),
+    "padding": lambda builds: compare.on_wall_clock(builds, [padding.workload()], padding.ROUNDS),
+    "offload": lambda builds: compare.on_wall_clock(builds, offload.workloads(), offload.ROUNDS),
+}
+NAMES = [*SUITES, *PAGES]
+COMPARABLE = [*SUITES, *PAGE_COMPARISONS]
 
 
 def describe_machine() -> str:
     parts = [torch.cuda.get_device_name(), f"torch {torch.__version__}", f"cuDNN {torch.backends.cudnn.version()}"]
-    for name, package in ("Triton", "triton"), ("FlashInfer", "flashinfer-python"), ("SGLang", "sglang"):
-        parts += [f"{name} {found.version}" for found in importlib.metadata.distributions(name=package)][:1]
+    for name, package in {"Triton": "triton", "FlashInfer": "flashinfer-python", "SGLang": "sglang"}.items():
+        try:
+            parts.append(f"{name} {importlib.metadata.version(package)}")
+        except importlib.metadata.PackageNotFoundError:
+            pass
     return ", ".join(parts)
+
+
+def write_page(ops: Any, name: str, folder: Path) -> None:
+    if name in SUITES:
+        title = SUITES[name].__doc__ or name
+        body = run_suite(ops, name, title, folder)
+    else:
+        title = PAGES[name].__doc__ or name
+        body = PAGES[name](ops)
+    print(body, flush=True)
+    report.write(folder, name, title, describe_machine(), body)
 
 
 def run_suite(ops: Any, name: str, title: str, folder: Path) -> str:
     results = []
     for workload in SUITES[name](ops):
         print(f"{name}: {workload.name}", file=sys.stderr, flush=True)
-        results.append(timing.measure(workload))
+        results.append(timing.measure(ops, workload))
     report.plot(title, results, folder / f"{name}.png")
     return f"{report.table(results)}\n![Ratios]({name}.png)\n"
+
+
+def write_pages(names: list[str], build: Path, folder: Path) -> None:
+    ops = kernels.get_local_kernel(build)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        torch.cuda.empty_cache()
+        if name in MODEL_PAGES and names != [name]:
+            options = ["--build", str(build.resolve()), "--out", str(folder.resolve())]
+            subprocess.run([sys.executable, "-m", "benchmarks.run", name, *options], cwd=ROOT, check=True)
+        else:
+            torch.manual_seed(0)
+            write_page(ops, name, folder)
+
+
+def compare_builds(names: list[str], build: Path, against: Path) -> None:
+    """Prints each row as soon as it is measured, so that a run that is cut short is still of use."""
+    builds = compare.Builds(new=kernels.get_local_kernel(build), old=kernels.get_local_kernel(against))
+    print(f"--build is {builds.new.__name__}, and --against is {builds.old.__name__}. A ratio above 1 is a slowdown.")
+    for name in names:
+        torch.cuda.empty_cache()
+        torch.manual_seed(0)
+        if name in SUITES:
+            rows = compare.on_gpu(builds, SUITES[name](builds.new))
+        else:
+            rows = PAGE_COMPARISONS[name](builds)
+        print(f"\n## {name}\n\n{compare.HEADING}")
+        for row in rows:
+            print(row, flush=True)
 
 
 def main() -> None:
@@ -51,25 +116,22 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(NAMES)} (default: all)")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="the output of `make build`")
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "benchmarks", help="where the results go")
+    parser.add_argument(
+        "--against", type=Path, metavar="BUILD", help="print our times over those of another build, and write nothing"
+    )
     args = parser.parse_args()
-    if unknown := [name for name in args.suites if name not in NAMES]:
-        parser.error(f"unknown suite {unknown[0]}: choose from {', '.join(NAMES)}")
+    for name in args.suites:
+        if name not in NAMES:
+            parser.error(f"unknown suite {name}: choose from {', '.join(NAMES)}")
+        if args.against and name not in COMPARABLE:
+            parser.error(f"--against cannot time {name}: choose from {', '.join(COMPARABLE)}")
     if not torch.cuda.is_available():
         sys.exit("the benchmarks need a GPU, and torch sees none")
 
-    ops = kernels.get_local_kernel(args.build)
-    args.out.mkdir(parents=True, exist_ok=True)
-    for name in args.suites or NAMES:
-        torch.cuda.empty_cache()
-        if name in MODEL_PAGES and args.suites != [name]:
-            options = "--build", str(args.build.resolve()), "--out", str(args.out.resolve())
-            subprocess.run([sys.executable, "-m", "benchmarks.run", name, *options], cwd=ROOT, check=True)
-            continue
-        torch.manual_seed(0)
-        title = (SUITES[name] if name in SUITES else PAGES[name]).__doc__ or name
-        body = run_suite(ops, name, title, args.out) if name in SUITES else PAGES[name](ops)
-        print(body, flush=True)
-        report.write(args.out, name, title, describe_machine(), body)
+    if args.against:
+        compare_builds(args.suites or COMPARABLE, args.build, args.against)
+    else:
+        write_pages(args.suites or NAMES, args.build, args.out)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from .acceptance import MODEL, PROMPTS, round_to_four_bits
 from .report import markdown
 
-NEW_TOKENS, DRAFTS = 48, 4
+NEW_TOKENS = 48
+DRAFTS = 4
 TASKS = {
     "Editing": [
         "Correct the spelling: The ferry leevs the harbour at noon, calls at both islands, and is back befor dark.",
@@ -44,14 +45,20 @@ def main() -> None:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
         for name, sampling in SAMPLING.items():
-            lines.append([f"{task}, {name}"])
+            row = [f"{task}, {name}"]
             for drafter in drafters.values():
                 torch.manual_seed(0)
-                stats = model.generate(
-                    **inputs, **sampling, **drafter, max_new_tokens=NEW_TOKENS, custom_generate=ops.hf.generate,
+                output = model.generate(
+                    **inputs,
+                    **sampling,
+                    **drafter,
+                    max_new_tokens=NEW_TOKENS,
+                    custom_generate=ops.hf.generate,
                     return_dict_in_generate=True,
-                ).stats  # fmt: skip
-                lines[-1].append(f"{stats.accepted / stats.drafted:.0%} of {stats.drafted}")
+                )
+                stats = output.stats
+                row.append(f"{stats.accepted / stats.drafted:.0%} of {stats.drafted}")
+            lines.append(row)
     print(markdown(lines))
 
 
