@@ -15,13 +15,14 @@ BUILDER_DIR := $(CACHE)/kernel-builder-$(BUILDER_VERSION)
 BUILDER ?= $(BUILDER_DIR)/bin/kernel-builder
 ACTIONLINT_DIR := $(CACHE)/actionlint-$(ACTIONLINT_VERSION)
 ACTIONLINT ?= $(ACTIONLINT_DIR)/bin/actionlint
+OLDEST_DIR := $(CACHE)/python-$(OLDEST_PYTHON)-torch-$(OLDEST_TORCH)
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.toml)=$(CURDIR)/build"
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
-.PHONY: build venv demo bench test test-compile test-kernels-ci test-oldest lint api
-.PHONY: check-builder check-flake check-workflows publish
+.PHONY: build venv demo bench test test-sweep test-compile test-kernels-ci test-oldest lint api
+.PHONY: check-builder check-flake check-workflows publish install-builder install-other-versions
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
 	$(BUILD_PY) tools/build.py
@@ -35,27 +36,31 @@ bench: $(ENV) build
 	$(PY) -m benchmarks.run $(ARGS)
 
 test: $(ENV)
-	$(PY) -m pytest -n $(WORKERS) -m "not compile_matrix" $(ARGS)
+	$(PY) -m pytest -n $(WORKERS) -m "not compile_matrix and not sweep" $(ARGS)
+
+# Every model type in transformers, against eager attention.
+test-sweep: $(ENV)
+	$(PY) -m pytest -n $(WORKERS) -m sweep $(ARGS)
 
 # kernels_ci takes the kernels through the newest Triton's interpreter as well.
 test-compile: $(ENV) $(TRITON_DIR)
 	$(PY) -m pytest -n $(WORKERS) -m compile_matrix $(ARGS)
 	PYTHONPATH="$(TRITON_DIR)" $(PY) -m pytest -n $(WORKERS) -m "compile_matrix or kernels_ci" $(ARGS)
 
-# As `nix run .#ci-test` does it: with the build, build.toml and the tests, and nothing else of the checkout.
+# As `nix run .#ci-test` does it: with the build, build.toml and the tests, and nothing else of the checkout, and with
+# the folder of the variant that `kernels` chooses on PYTHONPATH.
 test-kernels-ci: $(ENV) build
 	stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && cp -R build.toml tests "$$stage" && \
 	python=$$($(PY) -c 'import sys; print(sys.executable)') && cd "$$stage" && \
-	$(USE_BUILD) "$$python" -m pytest tests -m kernels_ci --session-timeout 60 $(ARGS)
+	variant=$$("$$python" -c 'import kernels, pathlib; print(*kernels.get_local_kernel(pathlib.Path("$(CURDIR)/build")).__path__)') && \
+	PYTHONPATH="$$variant$${PYTHONPATH:+:$$PYTHONPATH}" $(USE_BUILD) \
+	"$$python" -m pytest tests -m kernels_ci --session-timeout 60 $(ARGS)
 
 # On the oldest Python and torch that the package takes. pip picks an older transformers there too.
-test-oldest:
-	@command -v micromamba >/dev/null || { echo "test-oldest needs micromamba" >&2; exit 1; }
-	stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && \
-	$(CONDA_CREATE) --prefix "$$stage/env" python=$(OLDEST_PYTHON) pip && \
-	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' requirements-dev.txt >"$$stage/requirements.txt" && \
-	"$$stage/env/bin/python" -m pip install --quiet -r "$$stage/requirements.txt" && \
-	$(MAKE) test PY="$$stage/env/bin/python"
+# The environment takes gigabytes, so it stays only if the tests fail.
+test-oldest: $(OLDEST_DIR)/.installed
+	$(MAKE) test PY="$(OLDEST_DIR)/bin/python"
+	rm -rf "$(OLDEST_DIR)"
 
 lint: $(ENV)
 	$(PY) -m ruff check .
@@ -63,9 +68,10 @@ lint: $(ENV)
 	$(PY) -m mypy
 	PYTHONPATH=torch-ext $(PY) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
 
-# Records additions to the public API in tests/public_api.txt, and refuses changes that break callers.
+# Records additions to the public API in tests/public_api.txt, refuses changes that break callers, and writes docs/api.md.
 api: $(ENV) build
 	$(PY) tests/public_api.py build
+	$(PY) tools/api_reference.py
 
 check-builder: $(ENV) $(BUILDER)
 	$(PY) tools/check_builder.py "$(BUILDER)"
@@ -81,11 +87,23 @@ check-workflows: $(ACTIONLINT)
 publish: $(ENV)
 	$(PY) tools/publish.py $(ARGS)
 
+# The checks install what they need. .ci/run makes these two ahead of them, in the background.
+install-builder: $(BUILDER)
+install-other-versions: $(TRITON_DIR) $(OLDEST_DIR)/.installed
+
 .venv/.installed: requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit("infer-ops needs Python 3.10 or later: set PYTHON" if sys.version_info < (3, 10) else 0)'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	$(PY) -m pip install -r requirements-dev.txt
 	touch $@
+
+$(OLDEST_DIR)/.installed: requirements-dev.txt
+	@command -v micromamba >/dev/null || { echo "test-oldest needs micromamba" >&2; exit 1; }
+	rm -rf "$(OLDEST_DIR)"
+	$(CONDA_CREATE) --prefix "$(OLDEST_DIR)" python=$(OLDEST_PYTHON) pip
+	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' requirements-dev.txt >"$(OLDEST_DIR)/requirements.txt"
+	"$(OLDEST_DIR)/bin/python" -m pip install --quiet -r "$(OLDEST_DIR)/requirements.txt"
+	touch "$@"
 
 $(TRITON_DIR): | $(ENV)
 	rm -rf "$@.partial"

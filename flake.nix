@@ -1,7 +1,8 @@
 {
   description = "infer-ops: inference kernels in Triton and Gluon";
 
-  inputs.kernel-builder.url = "github:huggingface/kernels";
+  # .github/workflows/ci.yml names the same release.
+  inputs.kernel-builder.url = "github:huggingface/kernels/v0.19.3";
 
   outputs =
     { self, kernel-builder }:

@@ -25,7 +25,7 @@ Name = TypeVar("Name")
 
 @dataclass
 class Workload:
-    """One row of a table. Each contender is a function that does its planning, untimed, and returns the call to time."""
+    """One row of a table. A contender is a function that does its planning, untimed, and returns the call to time."""
 
     name: str
     ours: dict[str, Callable[[Any], Call]]  # these take the package, so that two builds can run on the same inputs

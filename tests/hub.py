@@ -15,7 +15,8 @@ from huggingface_hub import constants
 
 
 def read_tree(folder, prefix=""):
-    return {prefix + p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return {prefix + path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def blob_id(data):
@@ -33,7 +34,8 @@ class Repo:
         """Makes `files` the whole content of `branch`."""
         listing = sorted((path, blob_id(data)) for path, data in files.items())
         sha = blob_id(repr((self.branches.get(branch), listing)).encode())
-        self.commits[sha], self.branches[branch] = dict(files), sha
+        self.commits[sha] = dict(files)
+        self.branches[branch] = sha
         return sha
 
     def resolve(self, revision):
@@ -45,6 +47,9 @@ class Repo:
 
 class Hub(ThreadingHTTPServer):
     """Serves `repos` while it is open as a context manager, and logs each request in `requests`."""
+
+    # A client downloads on many threads. A connection that finds the queue full waits a second to try again.
+    request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -87,7 +92,11 @@ class Hub(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
-    REPO = r"/(?:api/)?kernels/([^/]+/[^/]+)/(refs|tree|resolve|branch|preupload|commit)(?:/([^/]+))?(?:/(.*))?"
+    ACTIONS = "refs|revision|tree|resolve|branch|preupload|commit"
+    REPO = rf"/(?:api/)?kernels/([^/]+/[^/]+)/({ACTIONS})(?:/([^/]+))?(?:/(.*))?"  # repo, action, revision, path
+    # Connections stay open, and a body does not wait for its headers to be acknowledged.
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def route(self):
         url = urlsplit(self.path)
@@ -123,8 +132,13 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"url": f"{self.server.url}/kernels/{repo_id}"}, status=status)
 
     def on_refs(self, repo, revision, path):
-        branches = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": sha} for b, sha in repo.branches.items()]
+        branches = []
+        for name, sha in repo.branches.items():
+            branches.append({"name": name, "ref": f"refs/heads/{name}", "targetCommit": sha})
         self.reply({"branches": branches, "tags": [], "converts": []})
+
+    def on_revision(self, repo, revision, path):
+        self.reply({"id": "kernel", "sha": repo.resolve(revision)})
 
     def on_tree(self, repo, revision, path):
         prefix = f"{path}/" if path else ""
@@ -154,8 +168,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({})
 
     def on_preupload(self, repo, branch, path):
-        files = json.loads(self.body)["files"]
-        self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+        paths = [file["path"] for file in json.loads(self.body)["files"]]
+        self.reply({"files": [{"path": path, "uploadMode": "regular", "shouldIgnore": False} for path in paths]})
 
     def on_commit(self, repo, branch, path):
         files = dict(repo.files(branch))

@@ -41,8 +41,10 @@ def _entries(name, value, package):
         return found
     if isinstance(value, property):
         return {name: "property" if value.fset is None else "writable property"}
+    if not callable(value):
+        return {name: f"= {value!r}"}
     if not inspect.isclass(value):
-        return {name: _signature(value) if callable(value) else f"= {value!r}"}
+        return {name: _signature(value)}
     if hasattr(value, "_fields"):
         return {name: f"named tuple of {', '.join(value._fields)}"}
     # What torch's and transformers' base classes bring is theirs, and varies with their releases.
@@ -58,14 +60,16 @@ def _entries(name, value, package):
 
 def _signature(function):
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters if x.name != "self"]))
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
+    return str(inspect.Signature(bare))
 
 
 def _is_compatible(old, new):
     """New parameters need a default, and positional ones come last."""
     if not (old.startswith("(") and new.startswith("(")):
         return old == new
-    (old_order, old_all), (new_order, new_all) = _parameters(old), _parameters(new)
+    old_order, old_all = _parameters(old)
+    new_order, new_all = _parameters(new)
     return (
         new_order[: len(old_order)] == old_order
         and old_all <= new_all
@@ -78,9 +82,15 @@ def _parameters(signature):
     given = ast.parse(f"def f{signature}: pass").body[0].args
     positional = given.posonlyargs + given.args
     defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults + given.kw_defaults
-    named = zip(positional + given.kwonlyargs, defaults, strict=True)
-    stars = {(star, "") for star, present in (("*", given.vararg), ("**", given.kwarg)) if present}
-    return [x.arg for x in positional], stars | {(x.arg, default and ast.unparse(default)) for x, default in named}
+    parameters = set()
+    for argument, default in zip(positional + given.kwonlyargs, defaults, strict=True):
+        parameters.add((argument.arg, default and ast.unparse(default)))
+    # A call may leave these two out, so they count as having a default.
+    if given.vararg:
+        parameters.add(("*", ""))
+    if given.kwarg:
+        parameters.add(("**", ""))
+    return [argument.arg for argument in positional], parameters
 
 
 if __name__ == "__main__":

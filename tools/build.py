@@ -14,7 +14,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="where the variants go (default: SOURCE/build)")
     args = parser.parse_args()
     try:
-        written = variants.write(variants.render(Project.open(args.source)), args.out or args.source / "build")
+        build = variants.render(Project.open(args.source))
+        written = variants.write(build, args.out or args.source / "build")
     except (ProjectError, OSError) as error:
         sys.exit(f"build failed: {error}")
     for variant in written:

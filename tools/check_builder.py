@@ -53,8 +53,12 @@ def check_config(builder: Path, staged: Path) -> None:
 
 def read_build(folder: Path) -> dict[str, Any]:
     """Every file of a build by its path: bytes, or the parsed JSON for metadata."""
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return {name: json.loads(p.read_bytes()) if p.name == METADATA else p.read_bytes() for name, p in paths.items()}
+    build = {}
+    for path in folder.rglob("*"):
+        if path.is_file():
+            content = path.read_bytes()
+            build[path.relative_to(folder).as_posix()] = json.loads(content) if path.name == METADATA else content
+    return build
 
 
 def shared_part(build: dict[str, Any], project: Project) -> dict[str, Any]:
@@ -62,7 +66,7 @@ def shared_part(build: dict[str, Any], project: Project) -> dict[str, Any]:
     generated = (OPS_MODULE, f"{project.module}/__init__.py")
     shared = {}
     for path, content in build.items():
-        name = path.partition("/")[2]
+        _variant, _, name = path.partition("/")
         if name == METADATA:
             hashes = {file: value for file, value in content["digest"]["files"].items() if file not in generated}
             content = content | {
@@ -75,7 +79,8 @@ def shared_part(build: dict[str, Any], project: Project) -> dict[str, Any]:
 
 
 def require_equal(what: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-    if different := [name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]:
+    different = [name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
+    if different:
         raise ProjectError(f"{what} differ in: {', '.join(different)}")
 
 
@@ -90,7 +95,8 @@ def check_loaded(ours: ModuleType, theirs: ModuleType) -> None:
 
 
 def check(builder: Path, project: Project, scratch: Path) -> None:
-    ours, theirs = scratch / "ours", scratch / "theirs"
+    ours = scratch / "ours"
+    theirs = scratch / "theirs"
     print(run(builder, "--version", cwd=scratch).strip())
 
     stage(project, theirs)

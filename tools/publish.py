@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import sys
+from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub
@@ -17,6 +18,7 @@ from project import ROOT, Project, ProjectError
 
 PLACEHOLDER_OWNER = "your-org"
 OLDEST_CLIENT = Version("2.8")
+ACCESS_HINT = "Run `hf auth login` with a write token. Creating a kernel repo also needs Hugging Face's approval."
 # On a version branch, these folders hold the latest release and nothing else.
 RELEASE_FOLDERS = ("build/", "benchmarks/")
 
@@ -53,9 +55,11 @@ def commit(api: HfApi, repo_id: str, branch: str, files: dict[str, bytes], repla
 def publish(project: Project, private: bool) -> str:
     """Returns the address of the published branch. Every local check comes before the first request."""
     check_destination(project.repo_id)
-    files, readme = release_files(project), card.render(project)
+    files = release_files(project)
+    readme = card.render(project)
 
-    api, branch = HfApi(), f"v{project.version}"
+    api = HfApi()
+    branch = f"v{project.version}"
     api.create_repo(project.repo_id, repo_type="kernel", private=private or None, exist_ok=True)
     api.create_branch(project.repo_id, repo_type="kernel", branch=branch, exist_ok=True)
     commit(api, project.repo_id, branch, files, replace=RELEASE_FOLDERS)
@@ -75,9 +79,10 @@ def main() -> None:
             project = dataclasses.replace(project, repo_id=args.repo_id)
         print(f"published {publish(project, args.private)}")
     except HfHubHTTPError as error:
-        denied = error.response.status_code in (401, 403)
-        hint = "\nRun `hf auth login` with a write token. Creating a kernel repo also needs Hugging Face's approval."
-        sys.exit(f"publish failed: {error}{hint if denied else ''}")
+        message = f"publish failed: {error}"
+        if error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            message += f"\n{ACCESS_HINT}"
+        sys.exit(message)
     except (ProjectError, OSError, ValueError) as error:
         sys.exit(f"publish failed: {error}")
     except huggingface_hub.utils.httpx.TransportError as error:

@@ -12,7 +12,7 @@ from project import OPS_MODULE, Project
 def render(project: Project) -> dict[str, bytes]:
     """Every file of the build, by its path under `build/`."""
     files = project.sources() | {OPS_MODULE: Path(__file__).with_name("ops_module.py").read_bytes()}
-    hashes = {name: base64.b64encode(hashlib.sha256(data).digest()).decode() for name, data in files.items()}
+    hashes = {name: _digest(data) for name, data in files.items()}
     common = {
         "name": project.name,
         "version": project.version,
@@ -26,8 +26,9 @@ def render(project: Project) -> dict[str, bytes]:
     build = {}
     for backend in project.backends:
         metadata = common | {"id": f"_{project.module}_{backend}_{unique_id}", "backend": {"type": backend}}
-        for name, data in (files | {"metadata.json": _to_json(metadata)}).items():
+        for name, data in files.items():
             build[f"torch-{backend}/{name}"] = data
+        build[f"torch-{backend}/metadata.json"] = _to_json(metadata)
     return build
 
 
@@ -37,6 +38,7 @@ def write(build: dict[str, bytes], out: Path) -> list[Path]:
     with tempfile.TemporaryDirectory(dir=out, prefix=".staging-") as scratch:
         new = Path(scratch, "new")
         write_files(build, new)
+        # The old variants move into the scratch folder, and are deleted with it.
         for metadata in list(out.glob("torch-*/metadata.json")):
             metadata.parent.rename(Path(scratch, metadata.parent.name))
         return [variant.rename(out / variant.name) for variant in sorted(new.iterdir())]
@@ -46,6 +48,10 @@ def write_files(files: dict[str, bytes], folder: Path) -> None:
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
+
+
+def _digest(data: bytes) -> str:
+    return base64.b64encode(hashlib.sha256(data).digest()).decode()
 
 
 def _to_json(value: object) -> bytes:

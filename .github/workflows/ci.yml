@@ -47,6 +47,6 @@ jobs:
         with:
           name: huggingface
       - name: Build and upload with kernel-builder
-        run: nix run github:huggingface/kernels#kernel-builder -- build-and-upload --print-build-logs
+        run: nix run github:huggingface/kernels/v0.19.3#kernel-builder -- build-and-upload --print-build-logs
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}

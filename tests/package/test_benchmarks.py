@@ -1,7 +1,9 @@
 """A benchmark does not time a wrong result in silence."""
 
 import math
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +12,15 @@ import models
 from models import transformers
 
 
+@pytest.fixture(autouse=True)
+def checkout_on_path(monkeypatch):
+    """Tests import `benchmarks` themselves, since kernels_ci collects this folder without the rest of the checkout."""
+    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[2])
+
+
 @pytest.fixture
 def cache_page(ops, monkeypatch):
     """The offloaded caches' page for a tiny model on the CPU. The logits from one kind of cache get a factor."""
-    # Imported here, since kernels_ci collects this folder without the rest of the checkout.
-    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[2])
     from benchmarks import llama, offload, timing
 
     class Peer(transformers.DynamicCache):
@@ -28,7 +34,9 @@ def cache_page(ops, monkeypatch):
         monkeypatch.setattr(llama, "forward", spoil)
         return offload.offloaded_cache(ops)
 
-    model, forward, resident = models.tiny("llama", "cpu"), llama.forward, transformers.DynamicCache
+    model = models.tiny("llama", "cpu")
+    forward = llama.forward
+    resident = transformers.DynamicCache
     monkeypatch.setattr(llama, "model", lambda: model)
     monkeypatch.setattr(llama, "prompt", lambda _: torch.arange(1, 21)[None])
     monkeypatch.setattr(timing, "wall", lambda calls, _: dict.fromkeys(calls, 1.0))
@@ -50,3 +58,46 @@ def test_a_peer_with_wrong_logits_is_named_on_the_page(cache_page, factor):
 def test_our_wrong_logits_stop_the_benchmark(cache_page, factor):
     with pytest.raises(AssertionError, match="all on the host gave wrong logits"):
         cache_page("ours", factor)
+
+
+@pytest.fixture
+def against(monkeypatch, capsys):
+    """Runs `--against` on one made-up suite. A build is named after its microseconds, and "0" gives a wrong result."""
+    from benchmarks import run, timing
+
+    def check(microseconds):
+        assert microseconds > 0, "a wrong result"
+
+    def suite(ops):
+        ours = {timing.OURS: lambda build: lambda: float(build.__name__)}
+        yield timing.Workload("tiny", ours, {"peer": lambda: pytest.fail("a peer was prepared")}, check)
+
+    monkeypatch.setitem(run.SUITES, "merge", suite)
+    monkeypatch.setattr(timing, "graph_times", lambda calls, cold: {name: call() for name, call in calls.items()})
+    monkeypatch.setattr("kernels.get_local_kernel", lambda path: SimpleNamespace(__name__=path.name))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+    def main(*arguments):
+        monkeypatch.setattr(sys, "argv", ["run.py", *map(str, arguments)])
+        run.main()
+        return capsys.readouterr().out
+
+    return main
+
+
+def test_against_prints_this_build_over_the_other_and_writes_nothing(against, tmp_path):
+    printed = against("merge", "--build", 30, "--against", 20, "--out", tmp_path)
+    assert printed.endswith("| tiny | 30.0 | 20.0 | 1.500 |\n")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("build", "other"), [(0, 20), (30, 0)])
+def test_against_checks_both_builds(against, build, other):
+    with pytest.raises(AssertionError, match="a wrong result"):
+        against("merge", "--build", build, "--against", other)
+
+
+def test_against_refuses_a_page_that_it_cannot_time(against, capsys):
+    with pytest.raises(SystemExit):
+        against("generate", "--against", 20)
+    assert "--against cannot time generate" in capsys.readouterr().err

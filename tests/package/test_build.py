@@ -1,47 +1,38 @@
 """`make build`: what it writes, and the source trees that it refuses."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
-import kernels
 import pytest
-import torch
 
+import checkouts
+from checkouts import BACKENDS, edit
 from hub import read_tree
 
-BACKENDS = ("cpu", "cuda", "rocm")
-
-
-def build(checkout):
-    # -S hides site-packages: a build needs only the standard library, which has no TOML parser before Python 3.11.
-    flags = ["-S"] if sys.version_info >= (3, 11) else []
-    return subprocess.run([sys.executable, *flags, checkout / "tools" / "build.py"], capture_output=True, text=True)
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def built(checkout):
-    result = build(checkout)
-    assert result.returncode == 0, result.stderr
-    return read_tree(checkout / "build")
+    return read_tree(checkouts.build(checkout))
 
 
 def ids(files):
     return {json.loads(files[f"torch-{backend}/metadata.json"])["id"] for backend in BACKENDS}
 
 
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-
-
 @pytest.fixture
 def package(checkout):
-    return checkout / "torch-ext" / "infer_ops"
+    """A small one: these tests do not depend on what is in it."""
+    checkouts.shrink(checkout)
+    return checkouts.package(checkout)
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_make_build_copies_the_package_into_each_variant(checkout, package):
+def test_make_build_copies_the_package_into_each_variant(checkout):
     subprocess.run(["make", "build", f"PYTHON={sys.executable}", f"PY={sys.executable}"], cwd=checkout, check=True)
 
     assert sorted(path.name for path in (checkout / "build").iterdir()) == [f"torch-{name}" for name in BACKENDS]
@@ -51,20 +42,14 @@ def test_make_build_copies_the_package_into_each_variant(checkout, package):
         assert (metadata["name"], metadata["version"], metadata["backend"]) == ("infer-ops", 1, {"type": backend})
         assert metadata["digest"]["files"].keys() == files.keys()
         del files["_ops.py"]
-        assert files == read_tree(package)
+        assert files == read_tree(checkouts.package(checkout))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_each_variant_loads_and_runs(checkout, backend):
-    built(checkout)
-    # The session may hold this very build already, in interpreter mode: only another id is imported afresh.
-    path = checkout / "build" / f"torch-{backend}"
-    edit(path / "metadata.json", '"id": "_infer_ops_', '"id": "_infer_ops_copy_')
-    ops = kernels.get_local_kernel(path)
-
-    assert ops.__file__ == str(path / "__init__.py")
-    q, k, v = torch.randn(3, 1, 5, 2, 16)
-    torch.testing.assert_close(ops.attention(q, k, v, causal=True)[:, 0], v[:, 0])
+def test_the_flake_and_the_workflow_pin_the_release_whose_parser_we_test():
+    pin = r"github:huggingface/kernels([^\s\"#]*)"
+    (version,) = re.findall(r"^kernels~=(\S+)", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
+    assert re.findall(pin, (ROOT / "flake.nix").read_text()) == [f"/v{version}"]
+    assert re.findall(pin, (ROOT / ".github" / "workflows" / "ci.yml").read_text()) == [f"/v{version}"]
 
 
 def test_kernels_takes_build_toml_as_its_current_edition(checkout, capfd):
@@ -93,7 +78,13 @@ def test_a_rebuild_drops_stale_files_and_variants_only(checkout, package):
     (checkout / "build" / "notes.txt").write_text("not ours")
     files = built(checkout)
     assert "torch-cpu/extra.py" not in files
-    assert {name.split("/")[0] for name in files} == {"torch-cpu", "torch-cuda", "notes.txt"}
+    assert {name.split("/")[0] for name in files} == {
+        "torch-cpu",
+        "torch-cuda",
+        "torch-metal",
+        "torch-xpu",
+        "notes.txt",
+    }
 
 
 def test_leftovers_in_the_source_do_not_ship(checkout, package):
@@ -117,7 +108,7 @@ FAULTS = {
 def test_a_faulty_source_is_named_and_the_last_build_stays(checkout, package, message):
     before = built(checkout)
     FAULTS[message](checkout, package)
-    result = build(checkout)
+    result = checkouts.try_build(checkout)
 
     assert result.returncode == 1
     assert result.stderr.startswith("build failed: ") and message in result.stderr

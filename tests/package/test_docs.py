@@ -45,13 +45,22 @@ def test_examples_run(ops, repo_id, page):
             run(page, example, names, repo_id)
 
 
-@pytest.mark.model
-@pages(needs_model)
-def test_examples_with_a_model_run(ops, repo_id, page):
+@pytest.fixture(scope="module")
+def real_model():
+    """Its folder and its tokenizer. Each page loads the weights again, since an example may change the model."""
     import models
 
-    folder, transformers = models.real_model_folder(), models.transformers
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    folder = models.real_model_folder()
+    return folder, models.transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.model
+@pages(needs_model)
+def test_examples_with_a_model_run(ops, repo_id, real_model, page):
+    import models
+
+    transformers = models.transformers
+    folder, tokenizer = real_model
     names = {"ops": ops, "torch": torch, "device": DEVICE, "__name__": __name__, "name": folder, "tokenizer": tokenizer}
     names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
     names["model"] = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=ops.hf.register())

@@ -1,7 +1,10 @@
 """Publishing to, and loading from, a Hub on loopback."""
 
+import importlib.metadata
 import importlib.util
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +16,7 @@ import pytest
 import torch
 from packaging.version import Version
 
+from checkouts import build, make_unique, shrink
 from hub import Hub, read_tree
 
 REPO = "test-org/infer-ops"
@@ -61,11 +65,6 @@ def release_number(ops):
     return release_module(ops).ops.release(torch.zeros(())).item()
 
 
-def build(checkout):
-    subprocess.run([sys.executable, checkout / "tools" / "build.py"], check=True)
-    return checkout / "build"
-
-
 def python(hub, folder, *args, **variables):
     environment = hub.environment(folder.with_name("home"), **variables)
     return subprocess.run([sys.executable, *args], cwd=folder, env=environment, capture_output=True, text=True)
@@ -100,15 +99,46 @@ def test_publishing_fills_branch_v1_and_get_kernel_loads_it(hub, checkout):
     assert repo.files("v1") == read_tree(build(checkout), "build/") | extras
     assert repo.files("main").keys() == {"README.md"}
     card = repo.files("main")["README.md"].decode()
-    assert f'get_kernel("{REPO}", version=1,' in card and "- `attention`\n" in card and "license: apache-2.0\n" in card
+    assert f'get_kernel("{REPO}", version=1,' in card and "license: apache-2.0\n" in card
 
     ops = get()
     assert release_number(ops) == 10
     check_attention(ops)
+    table = "".join(line for line in card.splitlines() if line.startswith("| `"))
+    assert [name for name in ops.__all__ if f"`{name}`" not in table] == [], "say in CARD.md what these are for"
+
+
+@can_upload
+def test_the_cards_benchmark_commands_work(hub, checkout, build_dir, monkeypatch):
+    pytest.importorskip("tabulate")
+    make_unique(checkout)
+    # One variant is enough, and the others would take four times as long to download.
+    backend = json.loads((build_dir / "metadata.json").read_text())["backend"]["type"]
+    config = checkout / "build.toml"
+    config.write_text(re.sub(r"(?m)^backends = .*", f'backends = ["{backend}"]', config.read_text()))
+    assert publish(hub, checkout, "--repo-id", REPO).returncode == 0
+    card = hub.repos[REPO].files("main")["README.md"].decode()
+    (script,) = re.findall(r"```sh\n(.*?)```", card, re.DOTALL)
+    _install, download, benchmark = map(shlex.split, script.splitlines())
+
+    assert download[0] == "hf"
+    result = python(hub, checkout, "-m", "huggingface_hub.cli.hf", *download[1:], HF_HUB_DISABLE_UPDATE_CHECK="1")
+    assert result.returncode == 0, result.stderr
+
+    monkeypatch.chdir(checkout)
+    monkeypatch.setattr(sys, "argv", [*benchmark, "--iterations", "2", "--warmup", "0", "--output", "times.json"])
+    (command,) = importlib.metadata.entry_points(group="console_scripts", name=benchmark[0])
+    command.load()()
+    results = json.loads((checkout / "times.json").read_text())["results"]
+    assert {result["workload"]: result["verified"] for result in results} == {
+        "Attention.prefill": True,
+        "Attention.paged_decode": True,
+    }
 
 
 @can_upload
 def test_publishing_again_replaces_the_build_in_one_commit_and_spares_other_versions(hub, checkout):
+    shrink(checkout)
     old = checkout / "torch-ext" / "infer_ops" / "old.py"
     old.write_text("")
     assert publish(hub, checkout, "--repo-id", REPO, "--private").returncode == 0
@@ -139,6 +169,7 @@ def test_publishing_again_replaces_the_build_in_one_commit_and_spares_other_vers
     ],
 )
 def test_publishing_checks_before_it_sends_anything(hub, checkout, repo, card, message):
+    shrink(checkout)
     (checkout / "CARD.md").write_text(card)
     result = publish(hub, checkout, "--repo-id", repo)
     assert result.returncode == 1
@@ -148,6 +179,7 @@ def test_publishing_checks_before_it_sends_anything(hub, checkout, repo, card, m
 
 @can_upload
 def test_publishing_without_access_says_what_to_do(hub, checkout):
+    shrink(checkout)
     hub.read_only = True
     result = publish(hub, checkout, "--repo-id", REPO)
     assert result.returncode == 1
@@ -158,8 +190,10 @@ def test_two_versions_share_a_process(hub, checkout):
     for version in (1, 2):
         mark_release(checkout, version, number=20 + version)
         hub.add_build(REPO, build(checkout), version)
-    first, second = get(1), get(2)
-    release_module(first), release_module(second)  # in a shared namespace, the second op would now replace the first
+    first = get(1)
+    second = get(2)
+    release_module(first)
+    release_module(second)  # in a shared namespace, its op would now replace the first one's
 
     assert (release_number(first), release_number(second)) == (21, 22)
     check_attention(first)
@@ -178,8 +212,9 @@ with pytest.raises(ValueError, match="Version 2 not found"):
 
 
 def test_a_downloaded_version_loads_offline(hub, checkout, tmp_path):
+    folder = build(checkout)
     for version in (1, 2):
-        hub.add_build(REPO, build(checkout), version)
+        hub.add_build(REPO, folder, version)
     kernels.install_kernel(REPO, version=1, trust_remote_code=True)
     hub.requests.clear()
 
@@ -191,8 +226,10 @@ def test_a_downloaded_version_loads_offline(hub, checkout, tmp_path):
 @pytest.mark.parametrize("route", ["hub", "local"])
 @pytest.mark.parametrize(("name", "change"), [("__init__.py", "edit"), ("extra.py", "add"), ("_ops.pyi", "delete")])
 def test_a_tampered_build_is_refused_before_it_runs(hub, checkout, tmp_path, monkeypatch, route, name, change):
+    shrink(checkout)
     mark_release(checkout, version=1, number=30)
-    folder, witness = build(checkout), tmp_path / "ran"
+    folder = build(checkout)
+    witness = tmp_path / "ran"
     for variant in folder.iterdir():
         if change == "delete":
             (variant / name).unlink()
@@ -213,13 +250,15 @@ def test_a_variable_chooses_what_the_suite_tests(hub, checkout, tmp_path, local)
     """Runs this suite's conftest.py with no tools/ or torch-ext/ beside it, so that it cannot build for itself."""
     mark_release(checkout, version=1, number=40)
     hub.add_build(REPO, build(checkout))
-    mark_release(checkout, version=1, number=41)
-    variables = {"INFER_OPS_REPO": REPO} | ({"LOCAL_KERNELS": f"{REPO}={build(checkout)}"} if local else {})
+    variables = {"INFER_OPS_REPO": REPO}
+    if local:
+        mark_release(checkout, version=1, number=41)
+        variables["LOCAL_KERNELS"] = f"{REPO}={build(checkout)}"
 
     suite = tmp_path / "suite" / "tests"
     suite.mkdir(parents=True)
-    for name in ("conftest.py", "hub.py"):
-        shutil.copy(TESTS / name, suite)
+    for helper in TESTS.glob("*.py"):
+        shutil.copy(helper, suite)
     check = f"assert 'x + {41 if local else 40}' in (build_dir / 'release.py').read_text()"
     (suite / "test_origin.py").write_text(f"def test_origin(build_dir):\n    {check}\n")
     result = python(hub, suite, "-m", "pytest", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **variables)

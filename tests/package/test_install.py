@@ -16,12 +16,11 @@ MISSING = [name for name in ("pip", "hatchling", "build") if not any(importlib.m
 pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"needs {' and '.join(MISSING)}")
 
 USE = """
-import importlib.metadata, sys, torch
+import sys, torch
 sys.modules["kernels"] = sys.modules["transformers"] = None  # neither is a dependency
 import infer_ops
 
 assert infer_ops.__file__.startswith(sys.argv[1]), infer_ops.__file__
-assert importlib.metadata.version("infer-ops").startswith("1.")
 q, k, v = torch.randn(3, 2, 9, 4, 16)
 expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
 torch.testing.assert_close(infer_ops.attention(q, k, v, causal=True), expected.transpose(1, 2))
@@ -34,22 +33,23 @@ def run(*command, cwd, **variables):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def install_and_use(requirement, checkout):
+def install(requirement, checkout):
+    """Every way must install the same bytes. So it is enough that one of them is also run."""
     site = checkout.with_name("site")
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement, cwd=checkout)
 
-    installed = read_tree(site / "infer_ops")
-    del installed["_ops.py"]
-    assert installed == read_tree(checkout / "torch-ext" / "infer_ops")
-
-    shutil.rmtree(checkout)
-    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    run(sys.executable, "-c", USE, site, cwd=site.parent, PYTHONPATH=path)
+    expected = read_tree(checkout / "torch-ext" / "infer_ops")
+    expected["_ops.py"] = (checkout / "tools" / "ops_module.py").read_bytes()
+    assert read_tree(site / "infer_ops") == expected
+    (distribution,) = importlib.metadata.distributions(path=[str(site)])
+    assert distribution.name == "infer-ops" and distribution.version.startswith("1.")
+    assert {path.name for path in site.iterdir()} == {"infer_ops", f"infer_ops-{distribution.version}.dist-info"}
+    return site
 
 
 def test_pip_install_from_the_checkout(checkout):
-    install_and_use(".", checkout)
+    install(".", checkout)
 
 
 def test_a_wheel_built_from_the_sdist(checkout):
@@ -57,7 +57,11 @@ def test_a_wheel_built_from_the_sdist(checkout):
     (wheel,) = checkout.glob("dist/infer_ops-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert any(name.endswith("/LICENSE") for name in archive.namelist())
-    install_and_use(wheel, checkout)
+    site = install(wheel, checkout)
+
+    shutil.rmtree(checkout)
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    run(sys.executable, "-c", USE, site, cwd=site.parent, PYTHONPATH=path)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
@@ -65,4 +69,4 @@ def test_pip_install_from_a_git_url(checkout):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
         run("git", *command, cwd=checkout, GIT_CONFIG_GLOBAL=os.devnull)
-    install_and_use(f"git+{checkout.as_uri()}", checkout)
+    install(f"git+{checkout.as_uri()}", checkout)
