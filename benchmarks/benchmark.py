@@ -20,12 +20,8 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 class Attention(Benchmark):
     seed = 0
-    device: str
 
     def setup(self) -> None:
-        # `kernels` names the device that torch was built for, whether or not the machine has one.
-        if not getattr(torch, self.device).is_available():
-            self.device = "cpu"
         if self.device == "cpu":
             tokens = 256
             dtype = torch.float32

@@ -33,7 +33,7 @@ def public_members(module, prefix=""):
 def test_the_page_has_every_name_with_the_parameters_that_python_sees(ops, page):
     """The page comes from the source's text, so this compares it with the loaded package."""
     pytest.importorskip("transformers")
-    blocks = dict(re.findall(r"^### `(.+)`\n\n```text\n([^`]+)```", page, re.MULTILINE))
+    blocks = dict(re.findall(r"^### `(.+)`\n\n```text\n((?s:.+?))^```", page, re.MULTILINE))
     members = dict(public_members(ops))
     assert blocks.keys() == members.keys()
     for name, member in members.items():

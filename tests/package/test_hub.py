@@ -112,8 +112,13 @@ def test_publishing_fills_branch_v1_and_get_kernel_loads_it(hub, checkout):
 def test_the_cards_benchmark_commands_work(hub, checkout, build_dir, monkeypatch):
     pytest.importorskip("tabulate")
     make_unique(checkout)
-    # One variant is enough, and the others would take four times as long to download.
     backend = json.loads((build_dir / "metadata.json").read_text())["backend"]["type"]
+    if backend in ("cuda", "rocm") and not torch.cuda.is_available():
+        # `kernels benchmark` insists on the device that torch was built for.
+        backend = "cpu"
+        monkeypatch.setattr(torch.version, "cuda", None)
+        monkeypatch.setattr(torch.version, "hip", None)
+    # One variant is enough, and the others would take four times as long to download.
     config = checkout / "build.toml"
     config.write_text(re.sub(r"(?m)^backends = .*", f'backends = ["{backend}"]', config.read_text()))
     assert publish(hub, checkout, "--repo-id", REPO).returncode == 0

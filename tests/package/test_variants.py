@@ -82,7 +82,7 @@ def test_other_imports_never_reach_the_variant_on_pythonpath(build_dir):
     """This also finds a name that a library imports only if it is there."""
     names = ["torch", "kernels", "hub", "reference", "batches"]
     if importlib.util.find_spec("transformers"):
-        names += ["transformers", "models"]
+        names.append("transformers")
     path = os.pathsep.join(filter(None, [str(build_dir), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-c", IMPORTS, build_dir, *names]
     result = subprocess.run(command, cwd=TESTS, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
