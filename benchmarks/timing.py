@@ -64,9 +64,12 @@ def ceilings() -> Ceilings:
 def measure(ops: Any, workload: Workload) -> Result:
     """A contender that fails is left out, with the reason. Only a failure of our main one is raised."""
     result = Result(workload.name, workload.flops, workload.nbytes, _ceiling(workload))
-    ours = {name: functools.partial(prepare, ops) for name, prepare in workload.ours.items()}
+    contenders: dict[str, Callable[[], Call]] = {}
+    for name, prepare_ours in workload.ours.items():
+        contenders[name] = functools.partial(prepare_ours, ops)
+    contenders.update(workload.peers)
     graphs = {}
-    for name, prepare in {**ours, **workload.peers}.items():
+    for name, prepare in contenders.items():
         try:
             call = prepare()
             workload.check(call())
