@@ -1,8 +1,6 @@
-"""What each process of `test_sharded.py` runs: python sharded_cases.py BUILD_DIR STORE RANK RANKS"""
+"""What each process of `test_sharded.py` runs."""
 
 import datetime
-import sys
-from pathlib import Path
 
 import kernels
 import pytest
@@ -74,7 +72,7 @@ def errors(ops, rank, ranks):
 
 
 def main(build, store, rank, ranks):
-    ops, rank, ranks = kernels.get_local_kernel(Path(build)), int(rank), int(ranks)
+    ops = kernels.get_local_kernel(build)
     timeout = datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks, timeout=timeout)
     errors(ops, rank, ranks)
@@ -86,7 +84,3 @@ def main(build, store, rank, ranks):
     edges(ops, rank, ranks)
     gradients(ops, rank, ranks)
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """`sharded_attention`, in real processes that talk over gloo on loopback."""
 
+import multiprocessing
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import reference
+import sharded_cases
 
 HERE = Path(__file__).resolve().parent
 
@@ -21,10 +23,19 @@ def loopback(monkeypatch):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_processes(build_dir, tmp_path, ranks):
-    command = [sys.executable, HERE.parent / "sharded_cases.py", build_dir, tmp_path / "store"]
-    processes = [subprocess.Popen([*command, str(rank), str(ranks)]) for rank in range(ranks)]
+    context = multiprocessing.get_context("forkserver")
+    # One server imports these for all ranks, which is most of their time.
+    context.set_forkserver_preload(["kernels", "pytest", "torch._dynamo", "torch._functorch.aot_autograd"])
+    processes = [
+        context.Process(target=sharded_cases.main, args=(build_dir, tmp_path / "store", rank, ranks))
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
     try:
-        assert [process.wait(250) for process in processes] == [0] * ranks
+        for process in processes:
+            process.join(250)
+        assert [process.exitcode for process in processes] == [0] * ranks
     finally:
         for process in processes:
             process.kill()

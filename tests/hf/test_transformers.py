@@ -151,7 +151,9 @@ def test_prefill_in_chunks_into_a_static_cache(registered, masked):
 def test_packed_position_ids(registered, problems):
     inputs = {"input_ids": IDS.to(BEST), "position_ids": PACKED.to(BEST), "use_cache": False}
     compare(models.tiny("gemma2", BEST), registered, lambda model: model(**inputs).logits)
-    assert [(x.visibility.mask, x.queries.cu_seqlens.tolist()) for x in problems] == [(None, [0, 6, 9, 12, 13, 18, 27])] * 2
+    assert [(x.visibility.mask, x.queries.cu_seqlens.tolist()) for x in problems] == [
+        (None, [0, 6, 9, 12, 13, 18, 27])
+    ] * 2
 
 
 @pytest.mark.parametrize("row", [0, 2], ids=["packed", "not from 0"])

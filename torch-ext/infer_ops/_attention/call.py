@@ -52,8 +52,9 @@ class Queries:
         return self.cu_seqlens is not None
 
     def part(self, rows: slice, tokens: slice) -> "Queries":
+        """Of queries that are not packed."""
         q = self.q[rows, tokens]
-        return dataclasses.replace(self, q=q, batch=q.shape[0])
+        return Queries(q, batch=q.shape[0])
 
 
 @dataclass(slots=True)
@@ -264,7 +265,7 @@ class AttentionCall:
         """The optional fields that are not at their defaults, by names such as `scoring.softcap`."""
         found = set()
         for prefix, record in zip(_RECORD_NAMES, _read_records(self), strict=True):
-            for name, read, default in optional_fields(prefix, type(record)):
+            for name, read, default in optional_fields(prefix, record.__class__):
                 value = read(record)
                 if value is not default and (default is None or value != default):
                     found.add(name)

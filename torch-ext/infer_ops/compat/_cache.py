@@ -31,7 +31,10 @@ def call_on(
     elif rows is not None:
         block_table = check.vector("cache_batch_idx", rows, q.device, batch)[:, None]
     else:
-        return _attention.dense(q, k_cache[:batch], v_cache[:batch], names=("q", "k_cache", "v_cache", "out"))
+        if k_cache.shape[0] != batch or v_cache.shape[0] != batch:
+            k_cache = k_cache[:batch]
+            v_cache = v_cache[:batch]
+        return _attention.dense(q, k_cache, v_cache, names=("q", "k_cache", "v_cache", "out"))
     return _attention.paged(q, k_cache, v_cache, block_table, block_table.new_empty(batch))
 
 

@@ -212,9 +212,23 @@ def flash_attn_varlen_func(
     causal = check.flag("causal", causal)
     return_lse = check.flag("return_attn_probs", return_attn_probs)
     left, right = _flash.window_sides(window_size)
-    layout = (cu_seqlens_q, cu_seqlens_k, block_table, seqused_k)
-    options = (softmax_scale, causal, left, right, softcap, alibi_slopes, s_aux)
-    result = _flash.attend_packed(q, k, v, *layout, *options, return_lse)
+    result = _flash.attend_packed(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        block_table,
+        seqused_k,
+        softmax_scale,
+        causal,
+        left,
+        right,
+        softcap,
+        alibi_slopes,
+        s_aux,
+        return_lse,
+    )
     if isinstance(result, Tensor):
         return result
     out, lse = result

@@ -234,19 +234,26 @@ def _operand(tensor: Tensor, rows: int, columns: int, uses_tma: bool) -> tuple[A
     """The descriptor that kernels/hopper/transfers.py explains and the batch stride in tokens, or else a view and 0."""
     if not uses_tma:
         return view(tensor), 0
-    descriptor_class, layout = _tma_parts(rows, columns)
     _, _, heads, dim = tensor.shape
     _, outer_step, token_step, head_step = view(tensor)
     token_step = token_step or 8
-    rewind = 2**64 // TMA_SPAN // tensor.element_size()
-    shape = [TMA_SPAN + 1, heads, TMA_SPAN, TMA_SPAN, dim]
-    steps = [rewind - token_step, head_step or 8, token_step, token_step, 1]
-    return descriptor_class(tensor, shape, steps, [1, 1, 1, rows, columns], layout), outer_step // token_step
+    template = _descriptor_template(tensor.dtype, heads, dim, token_step, head_step or 8, rows, columns)
+    # Gluon's checks of a new descriptor take a fifth of a call's host time. `_suits_tma` has checked the address.
+    descriptor = object.__new__(type(template))
+    vars(descriptor).update(vars(template), base=tensor)
+    return descriptor, outer_step // token_step
 
 
-@functools.cache
-def _tma_parts(rows: int, columns: int) -> tuple[Any, Any]:
-    """Gluon's descriptor class, and a block's layout. An import on every call would cost host time."""
+@functools.lru_cache(maxsize=1024)
+def _descriptor_template(
+    dtype: torch.dtype, heads: int, dim: int, token_step: int, head_step: int, rows: int, columns: int
+) -> Any:
+    """A descriptor of no memory."""
     from ..kernels.hopper.versions import TensorDescriptor, gl
 
-    return TensorDescriptor, gl.NVMMASharedLayout.get_default_for([1, 1, 1, rows, columns], gl.float16)
+    rewind = 2**64 // TMA_SPAN // dtype.itemsize
+    shape = [TMA_SPAN + 1, heads, TMA_SPAN, TMA_SPAN, dim]
+    steps = [rewind - token_step, head_step, token_step, token_step, 1]
+    block = [1, 1, 1, rows, columns]
+    layout = gl.NVMMASharedLayout.get_default_for(block, gl.float16)
+    return TensorDescriptor(torch.empty(0, dtype=dtype, device="cpu"), shape, steps, block, layout)

@@ -8,6 +8,7 @@ inside a tuple, Triton would compile a variant for an integer's value, and repla
 import collections
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,8 +35,8 @@ ScoringFlags = dataclasses.make_dataclass(
 
 # Looking a frozen record up takes less host time than making it.
 _make_flags = functools.cache(ScoringFlags)
-_make_features = functools.cache(Features)
-_make_part = functools.cache(Part)
+_make_features: Callable[..., Features] = functools.cache(Features)
+_make_part: Callable[..., Part] = functools.cache(Part)
 
 _NO_MASK = {
     "mask": None,

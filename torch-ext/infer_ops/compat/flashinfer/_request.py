@@ -17,6 +17,7 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    *,
     kv_layout: str,
     o_dtype: torch.dtype | None,
     sm_scale: float | None,

@@ -139,10 +139,28 @@ def single_prefill_with_kv_cache(
         raise NotImplementedError("kv_cache_sf (block scales of an NVFP4 cache) is not supported; it must be None")
     causal = check.flag("causal", causal)
     return_lse = check.flag("return_lse", return_lse)
-    scales = (sm_scale, scale_q, scale_k, scale_v, k_scale, v_scale)
-    visibility = (causal, window_left, custom_mask, packed_custom_mask)
-    positions = (pos_encoding_mode, rope_theta, rope_scale)
-    result = _request.attend(q, k, v, kv_layout, o_dtype, *scales, *visibility, *positions, logits_soft_cap, return_lse)
+    result = _request.attend(
+        q,
+        k,
+        v,
+        kv_layout=kv_layout,
+        o_dtype=o_dtype,
+        sm_scale=sm_scale,
+        scale_q=scale_q,
+        scale_k=scale_k,
+        scale_v=scale_v,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        causal=causal,
+        window_left=window_left,
+        custom_mask=custom_mask,
+        packed_custom_mask=packed_custom_mask,
+        pos_encoding_mode=pos_encoding_mode,
+        rope_theta=rope_theta,
+        rope_scale=rope_scale,
+        logits_soft_cap=logits_soft_cap,
+        return_lse=return_lse,
+    )
     if isinstance(result, Tensor):
         return result
     out, lse = result

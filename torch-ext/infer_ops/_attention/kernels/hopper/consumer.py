@@ -99,8 +99,8 @@ def consume(
 ) -> None:
     KEYS: gl.constexpr = SPEC.keys
     row = PART * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, blocks.layout(KEYS)))
-    q_use = gl.to_tensor(PART)
-    use = gl.to_tensor(0)
+    q_use = gl.to_tensor(PART)  # the next use of the queries' ring
+    use = gl.to_tensor(0)  # and of the keys' and the values'
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
@@ -117,11 +117,14 @@ def consume(
             q_use = q_use + SPEC.consumers
             use = use + item.blocks
 
+            # While the last product is in flight, the sink and the carry join the softmax.
             pv, operand = blocks.start_values(v_ring, use - 1, acc, words)
             final_peak = peak
             decay = 1.0
             if extras.sinks is not None and not SPEC.invariant:
-                final_peak, total, decay, _ = segments.shares(peak, total, folded[1], folded[2])
+                sink_peak = folded[1]
+                sink_total = folded[2]
+                final_peak, total, decay, _ = segments.shares(peak, total, sink_peak, sink_total)
             if SPEC.carry:
                 is_carried = for_values(carried_lse, acc) != float("-inf")
                 carried = gl.load(_addresses(carry, item, token, acc), is_carried, 0.0)
