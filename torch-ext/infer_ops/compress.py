@@ -51,11 +51,13 @@ def compress_kv(
         protected: bool, broadcastable to `[B, Hkv, S]`: further such keys.
     """
     keys = check_keys(k, page_table, kv_starts, kv_lens)
-    values = check_cache("v", check.tensor("v", v, check.STORED, k.device), paged=page_table is not None)
+    check.tensor("v", v, check.STORED, k.device)
+    values = check_cache("v", v, paged=page_table is not None)
     check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "that of k, with a head dim of its own")
     keep = check.integer("keep", keep, 0, MAX_KEYS)
     batch = keys.batch
     heads = k.shape[-2]
+
     call = selection(_check_scores(scores, keys), keep, kv_starts=keys.kv_starts, kv_lens=keys.kv_lens)
     positions = call.positions
     lengths = call.lengths
@@ -83,6 +85,7 @@ def compress_kv(
     if page_table is None:
         refuse_gradients((kept_k, kept_v), (k, v))
         return Compressed(kept_k, kept_v, positions, lengths, None)
+
     # Through a copy, since one program's target is another's source.
     SCATTER(dataclasses.replace(move, back=True))
     assert keys.kv_lens is not None

@@ -35,13 +35,15 @@ def write_kv(
         raise ValueError(f"v and v_cache go together, but {'v' if v is None else 'v_cache'} is None")
     _check_pair("k", k, k_cache)
     if k.dim() == 4:
-        check.shape("slots", check.tensor("slots", slots, check.INDICES), k.shape[:2], "one for each token")
+        check.tensor("slots", slots, check.INDICES)
+        check.shape("slots", slots, k.shape[:2], "one for each token")
         slots = slots.flatten()
     slots = check.vector("slots", slots, k.device, k.shape[:-2].numel(), "one for each token")
     k_factor, k_scale = check.head_scale("k_scale", k_scale, k.device, k.shape[-2])
     v_factor, v_scale = check.head_scale("v_scale", v_scale, k.device, k.shape[-2])
     if v is not None and v_cache is not None:
-        _check_pair("v", check.tensor("v", v, (k.dtype,), k.device), v_cache)
+        check.tensor("v", v, (k.dtype,), k.device)
+        _check_pair("v", v, v_cache)
         check.tensor("v_cache", v_cache, (k_cache.dtype,))
         check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "k's tokens and heads")
         check.shape("v_cache", v_cache, (*k_cache.shape[:-1], v.shape[-1]), "k_cache's pages and heads")

@@ -25,10 +25,9 @@ def merge_attention(
     """
     check.output_dtype(out_dtype)
     if isinstance(outs, Tensor):
-        check_state("outs", outs, "lses", lses)
+        lses = check_state("outs", outs, "lses", lses)
         if outs.dim() < 3:
             raise ValueError(f"stacked outs must be [states, ..., heads, dim], got {list(outs.shape)}")
-        assert isinstance(lses, Tensor)
         return merge_stack(outs, lses, out_dtype or outs.dtype)
     if not isinstance(outs, (list, tuple)) or not isinstance(lses, (list, tuple)):
         raise TypeError(

@@ -57,7 +57,8 @@ def attention_mass(
     check.shape("q", q, (call.out.shape[0], *q.shape[1:]), "one row for each sequence of k")
     if q.shape[3] > _MAX_MASS_DIM:
         raise ValueError(f"attention_mass takes a head dim of at most {_MAX_MASS_DIM}, got {q.shape[3]}")
-    check.shape("lse", check.tensor("lse", lse, (torch.float32,), k.device), q.shape[:3], "that of q without its dim")
+    check.tensor("lse", lse, (torch.float32,), k.device)
+    check.shape("lse", lse, q.shape[:3], "that of q without its dim")
 
     # An attention call on no sequences checks the heads and the options.
     no_rows = k.new_empty(0, 0, *k.shape[-2:])

@@ -171,9 +171,13 @@ class Visibility(Reach):
 
         mask = self.mask
         if mask is not None:
-            for axis, span in (0, rows), (2, tokens), (3, keys):
-                if mask.shape[axis] > 1:
-                    mask = mask[(slice(None),) * axis + (span,)]
+            # A dimension of size 1 broadcasts, and stays as it is.
+            if mask.shape[0] > 1:
+                mask = mask[rows]
+            if mask.shape[2] > 1:
+                mask = mask[:, :, tokens]
+            if mask.shape[3] > 1:
+                mask = mask[..., keys]
         return dataclasses.replace(self, left=left, right=right, mask=mask)
 
 

@@ -57,8 +57,9 @@ def old_ends(call: AttentionCall, cache_seqlens: int | Tensor | None, added: int
         return check.vector("cache_seqlens", cache_seqlens, call.queries.q.device, call.queries.batch)
     if cache_seqlens is None and added:
         raise ValueError("cache_seqlens must say where to append k and v, got None")
-    end = call.kv.capacity if cache_seqlens is None else cache_seqlens
-    end = check.integer("cache_seqlens", end, minimum=0, maximum=call.kv.capacity - added)
+    if cache_seqlens is None:
+        cache_seqlens = call.kv.capacity
+    end = check.integer("cache_seqlens", cache_seqlens, minimum=0, maximum=call.kv.capacity - added)
     return call.queries.q.new_full((call.queries.batch,), end, dtype=torch.int32)
 
 
@@ -88,10 +89,10 @@ def positions_from(starts: Tensor, count: int) -> Tensor:
     return starts[:, None] + torch.arange(count, device=starts.device)
 
 
-def rotate(x: Tensor, tables: tuple[Tensor, Tensor], positions: Tensor, interleaved: bool) -> Tensor:
+def rotate(tensor: Tensor, tables: tuple[Tensor, Tensor], positions: Tensor, interleaved: bool) -> Tensor:
     cos, sin = tables
     positions = positions.clamp(0, cos.shape[0] - 1)
-    return _rotary.rotate(x, cos[positions], sin[positions], interleaved)
+    return _rotary.rotate(tensor, cos[positions], sin[positions], interleaved)
 
 
 def slots(call: AttentionCall, positions: Tensor) -> Tensor:

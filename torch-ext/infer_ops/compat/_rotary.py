@@ -29,8 +29,8 @@ def _angles_without_fp64(positions: Tensor, frequencies: list[float]) -> Tensor:
     return (within_half_a_turn.float() + positions.float() * fractions) * (math.tau / turn)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Turns the first `2 n` channels of `x [..., heads, dim]` by `[..., n]` angles, in fp32, and keeps x's dtype.
+def rotate(tensor: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Turns the first `2 n` channels of `tensor [..., heads, dim]` by `[..., n]` angles, in fp32, and keeps its dtype.
 
     Channel m pairs with `m + n`; or, if `interleaved`, `2 m` with `2 m + 1`.
     """
@@ -43,10 +43,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     else:
         axis = -2
         shape = (2, pairs)
-    first, second = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
-    new_first = (first * cos - second * sin).to(x.dtype)
-    new_second = (first * sin + second * cos).to(x.dtype)
+    first, second = tensor[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
+    new_first = (first * cos - second * sin).to(tensor.dtype)
+    new_second = (first * sin + second * cos).to(tensor.dtype)
     turned = torch.stack([new_first, new_second], axis).flatten(-2)
-    if 2 * pairs == x.shape[-1]:
+    if 2 * pairs == tensor.shape[-1]:
         return turned
-    return torch.cat([turned, x[..., 2 * pairs :]], -1)
+    return torch.cat([turned, tensor[..., 2 * pairs :]], -1)

@@ -40,7 +40,8 @@ class StackMerge:
     base2: bool
 
 
-def check_state(out_name: str, out: Any, lse_name: str, lse: Any, like: Tensor | None = None) -> None:
+def check_state(out_name: str, out: Any, lse_name: str, lse: Any, like: Tensor | None = None) -> Tensor:
+    """Returns the LSE."""
     check.tensor(out_name, out, check.FLOATS, None if like is None else like.device)
     if out.dim() < 2 or not 1 <= out.shape[-1] <= MAX_DIM:
         raise ValueError(f"{out_name} must be [..., heads, dim] with a dim of 1 to {MAX_DIM}, got {list(out.shape)}")
@@ -50,3 +51,4 @@ def check_state(out_name: str, out: Any, lse_name: str, lse: Any, like: Tensor |
         check.shape(out_name, out, like.shape, "that of the first state")
     check.tensor(lse_name, lse, check.FLOATS, out.device)
     check.shape(lse_name, lse, out.shape[:-1], f"that of {out_name} without the last dimension")
+    return lse

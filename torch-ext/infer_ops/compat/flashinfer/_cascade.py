@@ -17,8 +17,10 @@ def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Ten
 
 def merge_state_in_place(v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None = None) -> None:
     """Merges the other state into `v [L, H, D]` and fp32 `s [L, H]`, in the rows where `mask [L]` is True."""
-    check.writable("v", check.tensor("v", v, check.FLOATS, dims=(3,)))
-    check.writable("s", check.tensor("s", s, (torch.float32,)))
+    check.tensor("v", v, check.FLOATS, dims=(3,))
+    check.writable("v", v)
+    check.tensor("s", s, (torch.float32,))
+    check.writable("s", s)
     check_state("v", v, "s", s)
     check_state("v_other", v_other, "s_other", s_other, like=v)
     if mask is not None:
@@ -28,5 +30,6 @@ def merge_state_in_place(v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor,
 
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     """Merges the N states of `v [L, N, H, D]` and `s [L, N, H]`. No states give `(0, -inf)`."""
-    check_state("v", check.tensor("v", v, check.FLOATS, dims=(4,)), "s", s)
+    check.tensor("v", v, check.FLOATS, dims=(4,))
+    check_state("v", v, "s", s)
     return merge.merge_stack(v.transpose(0, 1), s.transpose(0, 1), v.dtype, base2=True)

@@ -34,7 +34,6 @@ def find_queries(
         count = tokens
         tile = slot % tiles
     else:
-        # `slot * 0` is a zero that Gluon, too, takes for a run-time value.
         sequence = slot * 0 - 1
         highest = batch
         start = slot * 0

@@ -73,19 +73,19 @@ def attend(
     CONSUMERS: gl.constexpr = SPEC.consumers
     STAGES: gl.constexpr = SPEC.stages
     work = Work(
-        lanes,
-        section_lanes,
-        slots,
-        batch,
-        tokens,
-        capacity,
-        left,
-        right,
-        least_queries,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        kv_starts,
-        kv_lens,
+        lanes=lanes,
+        section_lanes=section_lanes,
+        slots=slots,
+        batch=batch,
+        tokens=tokens,
+        capacity=capacity,
+        left=left,
+        right=right,
+        least_queries=least_queries,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        kv_starts=kv_starts,
+        kv_lens=kv_lens,
     )
     q_ring = rings.make(rings.allocate(q.dtype, CONSUMERS * PANELS, ROWS, SPEC.panel), CONSUMERS, 1, 1)
     k_ring = rings.make(rings.allocate(q.dtype, STAGES * PANELS, SPEC.keys, SPEC.panel), STAGES, WRITERS, CONSUMERS)

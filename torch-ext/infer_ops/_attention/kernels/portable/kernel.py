@@ -161,17 +161,18 @@ def attend(
         q_rest = load_rows(q_rows, valid, TILES.qk_main, TILES.qk_rest, FEATURES.qk_dim, False, None, DTYPE)
 
     # Between them the rows see the keys low .. high - 1, and each sees shared_low .. shared_high - 1.
-    top = prefix + tile * ROWS // GROUP
-    bottom = prefix + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, q_count - 1)
-    low = reach.first_key(top, left)
-    high = reach.last_key(bottom, right, boundaries, sequence) + 1
-    shared_low = reach.first_key(bottom, left)
-    shared_high = reach.last_key(top, right, boundaries, sequence) + 1
+    first_position = prefix + tile * ROWS // GROUP
+    last_position = prefix + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, q_count - 1)
+    low = reach.first_key(first_position, left)
+    high = reach.last_key(last_position, right, boundaries, sequence) + 1
+    shared_low = reach.first_key(last_position, left)
+    shared_high = reach.last_key(first_position, right, boundaries, sequence) + 1
     position = prefix + token
     ancestors = token  # never read without a tree
     tree = tree_mask
     tree_start = prefix + q_count
     if FEATURES.tree:
+        # A sequence with more queries than a word has bits is plainly causal.
         has_tree = q_count <= MAX_TREE_TOKENS
         tree = tree_mask + q_outer * tokens + q_start
         ancestors = tl.load(tree + token, valid & has_tree, 1)
@@ -179,34 +180,39 @@ def attend(
         tree_start = tl.where(has_tree, prefix, tree_start)
         low = tl.where(has_tree, reach.first_key(prefix, left), low)
         shared_high = tl.minimum(shared_high, tree_start)
-    low = tl.maximum(low, cached if CACHED is None else 0)
-    keys_end = cached if FRESH is None else cached + q_count
+    if CACHED is None:
+        low = tl.maximum(low, cached)
+    else:
+        low = tl.maximum(low, 0)
+    keys_end = cached
+    if FRESH is not None:
+        keys_end += q_count
     high = tl.where(is_real, tl.minimum(high, keys_end), 0)
     if not FEATURES.invariant:
         low, high = sequences.split_keys(low, high, split, splits)
 
-    # A record cannot hold None here, so `token` stands in for what an option that is off would need.
+    # `token` fills the places of options that are off. They are never read.
     temperature = token
     slope = token
-    row_start = token
-    row_width = token
+    mask_start = token
+    mask_keys = token
     if FEATURES.scoring.xai_length:
         temperature = tl.log2(tl.maximum(position, xai_length).to(tl.float32)) / tl.log2(xai_length.to(tl.float32))
     if FEATURES.scoring.alibi_slopes:
         slope = tl.load(alibi_slopes + sequence * slopes_stride + head).to(tl.float32) * LOG2_E
     if FEATURES.flat_mask:
         offset = 0 if mask_offsets is None else tl.load(mask_offsets + sequence).to(tl.int64)
-        row_start = token.to(tl.int64) * (offset + prefix + q_count) + offset
+        mask_start = token.to(tl.int64) * (offset + prefix + q_count) + offset
         if mask_starts is not None:
-            row_start += tl.load(mask_starts + sequence)
-        row_width = tl.where(row_start >= 0, mask_width - row_start, 0)
+            mask_start += tl.load(mask_starts + sequence)
+        mask_keys = tl.where(mask_start >= 0, mask_width - mask_start, 0)
     elif mask is not None:
-        row_start = sequence.to(tl.int64) * mask_sequence_stride + head.to(tl.int64) * mask_head_stride
-        row_start += token.to(tl.int64) * mask_query_stride
-        row_width = tl.where(token < mask_height, mask_width, 0)
+        mask_start = sequence.to(tl.int64) * mask_sequence_stride + head.to(tl.int64) * mask_head_stride
+        mask_start += token.to(tl.int64) * mask_query_stride
+        mask_keys = tl.where(token < mask_height, mask_width, 0)
     last = reach.last_key(prefix + token, right, boundaries, sequence)
     first = reach.first_key(position, left)
-    rows = Rows(valid, token, position, first, last, temperature, slope, ancestors, row_start, row_width)
+    rows = Rows(valid, token, position, first, last, temperature, slope, ancestors, mask_start, mask_keys)
     rules = Rules(numbers, numbers.softcap * LOG2_E, tree, tree_start, mask, mask_key_stride)
 
     state = softmax.start(ROWS, TILES.v_block)
@@ -253,6 +259,7 @@ def attend(
             state, queries, fresh_k, fresh_v, fresh_source, rows, rules, fresh_low, high, shared, FRESH, TILES, FEATURES
         )
 
+    # The sink and the carry count once, so only the first split takes them.
     if sinks is not None and not FEATURES.invariant:
         state = softmax.add_result(state, _sink(sinks, head, is_real & (split == 0)), 0.0)
     column = v_first + tl.arange(0, TILES.v_block)[None, :]
@@ -271,6 +278,7 @@ def attend(
         if plan is not None:
             place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
         if FEATURES.invariant:
+            # Not normalised, so that the merge goes on with the very same fold.
             part_lse = segments.pack(state.peak, state.total)
             part = state.acc
         else:
