@@ -28,6 +28,7 @@ import pytest
 import tomlkit
 import torch
 
+import interpreter_speed
 from hub import Hub
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -73,6 +74,7 @@ def pytest_configure(config):
         # The interpreter spends much of its time on overflow conditions that it asserts only under `debug`.
         builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+        interpreter_speed.patch_language_once_a_launch(importlib.import_module("triton.runtime.interpreter"))
     os.environ["TRITON_INTERPRET"] = "0"
 
 

@@ -93,7 +93,7 @@ def test_every_fp8_value_is_read_exactly(ops, device, kv_dtype):
     torch.testing.assert_close(out, v.to(torch.float16), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("splits", [2, 7, 70])
+@pytest.mark.parametrize("splits", [2, 7, 35])  # 35 takes the wide merge round its loop twice
 def test_split_keys(ops, device, splits):
     batch = Batch(device, [(1, 300), (3, 20), (2, 0)], heads=(2, 1))
     batch.check(batch.paged(ops, causal=True, num_splits=splits), causal=True)
