@@ -63,8 +63,7 @@ def pretend(ops, card):
     )
     launches = []
 
-    def launch(kernel, programs, device, /, *positional, variant=None, **arguments):
-        arguments.update(zip(kernel.arg_names, positional))  # noqa: B905  # TRANSITION
+    def launch(kernel, programs, device, /, variant=None, **arguments):
         launches.append(Launch(target, kernel, programs, arguments))
 
     limits = driver.Card(target.arch if target.backend == "cuda" else 0, cores, shared)

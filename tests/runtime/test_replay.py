@@ -27,8 +27,7 @@ def card(ops, monkeypatch):
     def plain(x):
         return tuple(map(plain, x)) if isinstance(x, tuple) else x.data_ptr() if isinstance(x, torch.Tensor) else x
 
-    def launch(kernel, programs, device, /, *positional, **arguments):
-        arguments.update(zip(kernel.arg_names, positional))  # noqa: B905  # TRANSITION
+    def launch(kernel, programs, device, /, **arguments):
 
         def repeat(programs, y, z, stream, function, metadata, *rest):
             started.append((True, kernel, programs, rest[3:]))

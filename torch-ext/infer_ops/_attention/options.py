@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import checks as check
+from .._runtime.sizes import MAX_TREE_TOKENS
 from .call import UNBOUNDED, AttentionCall
-from .kernels.specs import MAX_TREE_TOKENS
 
 
 def set_reach(call: AttentionCall, left: int | None, right: int | None) -> None:

@@ -63,11 +63,13 @@ def refuse_unloadable_models(name: str, refuse: Callable[[Any], None]) -> None:
     original = PreTrainedModel.get_correct_attn_implementation
 
     @functools.wraps(original)
-    def checked(model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> Any:
-        source = sys.modules[type(model).__module__]
-        if requested_attention == name and any(key.endswith("ATTENTION_CLASSES") for key in vars(source)):
+    def checked(model: Any, requested_attention: Any, is_init_check: bool = False) -> Any:
+        source = sys.modules.get(type(model).__module__)
+        has_table = source is not None and any(key.endswith("ATTENTION_CLASSES") for key in vars(source))
+        would_use_it = has_own_attention(model.config) or bool(model.config.sub_configs)
+        if is_init_check and requested_attention == name and has_table and would_use_it:
             refuse(model.config)
-        return original(model, requested_attention, *args, **kwargs)
+        return original(model, requested_attention, is_init_check)
 
     PreTrainedModel.get_correct_attn_implementation = checked
 

@@ -51,9 +51,3 @@ def _require_triton() -> None:
             "Tensors on the CPU work without it",
             name="triton",
         )
-
-
-def operator(name, record, written):  # type: ignore[no-untyped-def]  # TRANSITION
-    from .op import Op
-
-    return lambda run: Op(name, record, writes=written, launch=run, eager=run)

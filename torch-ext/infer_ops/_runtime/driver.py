@@ -65,7 +65,7 @@ def card(device: torch.device) -> Card:
 
 
 def launch(
-    kernel: Any, programs: int, device: torch.device, /, *positional: Any, variant: Any = None, **arguments: Any
+    kernel: Any, programs: int, device: torch.device, /, variant: Any = None, **arguments: Any
 ) -> None:
     """Starts `programs` programs on the current stream of `device`. One grid axis, since the others end at 65,535.
 
@@ -76,7 +76,6 @@ def launch(
     """
     if programs == 0:
         return
-    arguments.update(zip(kernel.arg_names, positional))  # noqa: B905  # TRANSITION
     gpu = device.index
     if gpu is None:
         interpreter.mend()

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from ..._runtime.sizes import MAX_TREE_TOKENS
 from ..call import AttentionCall
-from ..kernels.specs import HIDDEN_BIAS, MAX_TREE_TOKENS
+from ..kernels.specs import HIDDEN_BIAS
 from .sequences import Sequence
 
 

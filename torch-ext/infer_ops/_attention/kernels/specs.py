@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from ..._kv.kernels.specs import Fp8
 from ..._runtime.kernels.specs import Constant
 
-MAX_TREE_TOKENS = 64  # the bits of a word
 HIDDEN_BIAS = -1e30  # an additive mask hides its key at or below this, or at the least value of its dtype
 LATENT_QK_DIM = 576  # see latent/kernel.py
 LATENT_V_DIM = 512

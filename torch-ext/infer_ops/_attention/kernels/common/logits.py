@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ...._runtime import sizes
 from ...._runtime.kernels.bits import depth
 from .. import specs
 from .softmax import LOG2_E
 
 HIDDEN_BIAS = tl.constexpr(specs.HIDDEN_BIAS)
 LEAST_FP16 = tl.constexpr(-65504.0)
-MAX_TREE_TOKENS = tl.constexpr(specs.MAX_TREE_TOKENS)
+MAX_TREE_TOKENS = tl.constexpr(sizes.MAX_TREE_TOKENS)
 
 
 class Rows(NamedTuple):
