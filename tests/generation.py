@@ -33,5 +33,23 @@ def speculation(kind, family="llama", device="cpu", **changes):
     return {"assistant_model": assistant.to(device), "num_assistant_tokens": 3}
 
 
-def module(ops, name):
-    return importlib.import_module(f"{ops.__name__}.hf._generate.{name}")
+def engine(ops, name):
+    return importlib.import_module(f"{ops.__name__}._engine.{name}")
+
+
+def alone(model, tokens, count, **options):
+    """The greedy tokens that transformers' own loop gives one prompt."""
+    ids = torch.tensor([tokens], device=model.device)
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
+    return out[0, len(tokens) :].tolist()
+
+
+def text(length, seed=0):
+    return torch.randint(1, models.VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def batch_of(rows, device="cpu"):
+    """Pads lists of tokens on the left."""
+    width = max(map(len, rows))
+    ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}

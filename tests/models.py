@@ -21,6 +21,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 32,
     "initializer_range": 0.2,
+    "tie_word_embeddings": False,  # or the text would repeat one token
     "pad_token_id": 0,
     "bos_token_id": None,
     "eos_token_id": None,

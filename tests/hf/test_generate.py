@@ -1,12 +1,12 @@
 """`hf.generate` gives the tokens of transformers' own loop."""
 
-import ast
+from array import array
 
 import pytest
 import torch
 
 import models
-from generation import KINDS, module, prompts, run, speculation
+from generation import KINDS, engine, prompts, run, speculation
 from models import CACHE, transformers
 
 
@@ -77,10 +77,11 @@ def test_padding_on_the_right(ops, model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_cache_grows(ops, model, kind, monkeypatch):
-    monkeypatch.setattr(module(ops, "loop"), "FIRST_ROOM", 2)
-    monkeypatch.setattr(module(ops, "pages"), "PAGE_SIZE", 4)
-    out = run(ops, model, prompts(), max_new_tokens=24, **speculation(kind))
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_cache_grows(ops, family, kind, small_pages, monkeypatch):
+    monkeypatch.setattr(engine(ops, "stores.paged"), "FIRST_ROOM", 2)
+    model = models.tiny(family, "cpu")
+    out = run(ops, model, prompts(), max_new_tokens=24, **speculation(kind, family))
     assert torch.equal(out.sequences, model.generate(**prompts(), max_new_tokens=24))
 
 
@@ -100,14 +101,15 @@ def test_an_assistant_that_is_always_right(ops, model):
 
 def test_prompt_lookup_takes_the_longest_and_then_the_latest_match(ops):
     rows = [[1, 2, 3, 4, 5, 2, 6, 1, 2], [7, 1, 8, 9, 1, 3, 4, 5, 1], [1, 2, 3, 4, 5, 6, 7, 6, 7], [*range(1, 10)]]
-    ids = torch.tensor(rows)
-    settings = module(ops, "settings").Settings({"temperature": 0}, 9, 0, [], [], None, [], 3, 2, 9)
-    batch = module(ops, "batch").Batch(module(ops, "inputs").Prompt(ids, ids > 0, [9] * 4), settings)
-    batch.reserve(5)
-    assert module(ops, "drafters").look_up(batch, 3, 2).tolist() == [[3, 4, 5], [3, 4, 5], [6, 7, 6], [-1] * 3]
+    rows.append([256, 0, 5, 1])  # the bytes of the last token also stand astride the first two
+    requests = [engine(ops, "request").Request(array("q", row), max_new_tokens=9) for row in rows]
+    drafts = engine(ops, "drafters").PromptLookup(3, ngram=2).propose(requests)
+    assert drafts == [(3, 4, 5), (3, 4, 5), (6, 7, 6), (), ()]
 
 
-@pytest.mark.parametrize("family, kind", [("gemma2", "plain"), ("llama", "lookup"), ("llama", "assistant")])
+@pytest.mark.parametrize(
+    "family, kind", [("gemma2", "plain"), ("gemma2", "lookup"), ("llama", "lookup"), ("llama", "assistant")]
+)
 def test_an_offloaded_cache_over_two_turns(ops, family, kind):
     model, inputs = models.tiny(family, "cpu"), prompts()
     cache = ops.hf.OffloadedCache(model.config)
@@ -174,17 +176,6 @@ def test_a_compressed_cache(ops):
     model.set_attn_implementation(ops.hf.register())
     assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=8, **{CACHE: theirs}))
     assert out.stats.kv_bytes == ours.device_bytes
-
-
-def test_the_loop_imports_only_public_names(ops, build_dir):
-    exported, used = {2: ops.hf.__all__, 3: ops.__all__}, set()
-    for path in (build_dir / "hf" / "_generate").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level > 1:
-                names = {alias.name for alias in node.names}
-                assert node.module is None and names <= set(exported[node.level]), f"{path.name}: {ast.unparse(node)}"
-                used |= names
-    assert used >= {"unpad", "write_kv", "paged_attention", "sample", "verify"}
 
 
 @pytest.mark.model

@@ -1,60 +1,18 @@
 """The steps of `hf.generate` as CUDA graphs: on a GPU, and on a stand-in that has a graph's limits."""
 
-import contextlib
-import functools
+import gc
+import threading
 import warnings
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import models
-from generation import KINDS, module, prompts, run, speculation
+from generation import KINDS, alone, engine, prompts, run, speculation, text
 
 EVERYTHING = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "eos_token_id": 5, "min_new_tokens": 9}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
-aten = torch.ops.aten
-
-
-class Tape(TorchDispatchMode):
-    """Records ops with their very tensors, and replays them without the Python around them. It warns of syncs."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.has_run = [], True  # unlike a capture, recording runs the ops
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        masked = op is aten.index.Tensor and any(index is not None and index.dtype == torch.bool for index in args[1])
-        if masked or op.overloadpacket in (aten._local_scalar_dense, aten.nonzero, aten.lift_fresh, aten.isin):
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
-        call = functools.partial(op, *args, **kwargs or {})
-        self.calls.append((call, result := call()))
-        return result
-
-    def replay(self):
-        for call, result in [] if self.has_run else self.calls:
-            for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-        self.has_run = False
-
-
-@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
-def place(request, ops, monkeypatch):
-    """A device on which steps are captured."""
-    if request.param == "gpu":
-        return "cuda"
-    graph = module(ops, "graph")
-    cuda = mock.Mock(CUDAGraph=Tape, graph=lambda tape, **_: tape, stream=lambda _: Tape())
-    cuda.device = contextlib.nullcontext
-    monkeypatch.setattr(graph, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(graph, "_side_stream", mock.Mock())
-    on_cuda = torch.device("cuda")
-    monkeypatch.setattr(module(ops, "loop"), "Replayer", lambda step, _, may: graph.Replayer(step, on_cuda, may))
-    return "cpu"
 
 
 @pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["greedy", "sampled"])
@@ -66,16 +24,81 @@ def test_replays_give_the_eager_tokens(ops, place, kind, options):
     with model.register_forward_hook(lambda *_: passes.append(1)):
         out = run(ops, model, prompts(place), **options)
     assert torch.equal(out.sequences, eager.sequences) and out.stats._replace(replays=0) == eager.stats
-    # Python ran the model for the prompt, the warm-up and the capture.
-    assert len(passes) == 3 and out.stats.replays == out.stats.steps - 1 >= 3
+    # Python ran the model for the prompt, and for the first run and the capture of each shape.
+    assert len(passes) <= 1 + 2 * (out.stats.steps - out.stats.replays) and out.stats.replays >= 3
 
 
-def test_a_grown_cache_gets_a_new_graph(ops, place, monkeypatch):
-    monkeypatch.setattr(module(ops, "loop"), "FIRST_ROOM", 5)
-    model, inputs = models.tiny("gemma2", place), prompts(place, (120, 3))
+def test_graphs_last_from_call_to_call_whatever_the_sampling(ops, place):
+    model = models.tiny("llama", place)
+    first = run(ops, model, prompts(place), max_new_tokens=8)
+    assert first.stats.replays == first.stats.steps - 1
+    for options in {}, EVERYTHING | {"min_new_tokens": 8}, {"no_repeat_ngram_size": 2}:
+        out = run(ops, model, prompts(place), max_new_tokens=8, **options)
+        eager = run(ops, model, prompts(place), max_new_tokens=8, disable_compile=True, **options)
+        assert torch.equal(out.sequences, eager.sequences) and out.stats.replays == out.stats.steps == 7
+    ops.hf.release(model)
+    assert run(ops, model, prompts(place), max_new_tokens=8).stats.replays == 6
+
+
+def replace_weight(model):
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+
+
+def replace_storage(model):
+    model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
+
+
+def replace_module(model):
+    model.model.layers[1].mlp = torch.nn.Tanh()
+
+
+def set_attribute(model):
+    model.model.layers[0].self_attn.scaling = 0.01
+
+
+def edit_config(model):
+    model.config.num_hidden_layers = 1
+
+
+def add_hook(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: -out)
+
+
+def edit_in_place(model):
+    model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+
+
+CHANGES = replace_weight, replace_storage, replace_module, set_attribute, edit_config, add_hook, edit_in_place
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_meets_no_stale_graph_and_no_stale_page(ops, place, change):
+    model = models.tiny("llama", place)
+    options = {"max_new_tokens": 6, models.CACHE: ops.hf.PagedCache(model.config)}
+    for _ in range(3):
+        before = run(ops, model, prompts(place), **options).sequences
+    change(model)
+    after = run(ops, model, prompts(place), **options)
+    assert torch.equal(after.sequences, model.generate(**prompts(place), max_new_tokens=6))
+    assert not torch.equal(after.sequences, before) and after.stats.replays
+
+
+def test_a_grown_cache_gets_a_new_graph(ops, place, small_pages, monkeypatch):
+    monkeypatch.setattr(engine(ops, "stores.paged"), "FIRST_ROOM", 5)
+    model, inputs = models.tiny("gemma2", place), prompts(place, (12, 3))
     out = run(ops, model, inputs, max_new_tokens=18)
     assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=18))
-    assert (out.stats.steps, out.stats.replays) == (17, 14)
+    assert (out.stats.steps, out.stats.replays) == (17, 16)
+
+
+def test_rows_leave_a_padded_batch(ops, place):
+    model = models.tiny("gemma2", place)
+    rows = [text(3 + row, seed=row) for row in range(7)]
+    limits = [3 + 2 * row for row in range(7)]
+    expected = [alone(model, row, limit) for row, limit in zip(rows, limits, strict=True)]
+    for _ in range(2):  # the second call captures its prefill too
+        done = ops.hf.generate_many(model, rows, max_new_tokens=limits, progress=False)
+        assert [each.tokens for each in done] == expected
 
 
 def test_a_criterion_stops_a_row_between_replays(ops, place):
@@ -87,16 +110,60 @@ def test_a_criterion_stops_a_row_between_replays(ops, place):
     assert torch.equal(out.sequences, model.generate(**inputs, **options)) and out.stats.replays
 
 
-@pytest.mark.parametrize("family, changes", [("llama", DYNAMIC_ROPE), ("gpt_oss", {})], ids=["rope", "experts"])
-def test_a_model_that_syncs_runs_eagerly(ops, place, family, changes):
-    model, inputs = models.tiny(family, place, **changes), prompts(place)
-    out = run(ops, model, inputs, max_new_tokens=5)
-    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=5)) and out.stats.replays == 0
+def test_a_model_that_syncs_runs_eagerly(ops, place):
+    model, inputs = models.tiny("gpt_oss", place), prompts(place)
+    out = run(ops, model, inputs, max_new_tokens=9)
+    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=9)) and out.stats.replays == 0
+    assert torch.randn(2, device=place).isfinite().all()
+
+
+def test_dynamic_rotary_embedding_has_a_graph_within_its_context(ops, place):
+    model, inputs = models.tiny("llama", place, max_position_embeddings=14, **DYNAMIC_ROPE), prompts(place)
+    out = run(ops, model, inputs, max_new_tokens=12)
+    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=12)) and out.stats.replays == 4
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["plain", "lookup"])
-def test_a_step_syncs_once(ops, kind):
+def test_a_capture_that_another_thread_breaks_is_undone(ops):
+    model, inputs, captures = models.tiny("llama", "cuda"), prompts("cuda"), []
+
+    def disturb():
+        captures.append(torch.randn(2, device="cuda"))
+        if len(captures) == 1:
+            with pytest.raises(RuntimeError):  # CUDA allows no thread to wait for the whole device during a capture
+                torch.cuda.synchronize()
+
+    def in_another_thread(*_):
+        if torch.cuda.is_current_stream_capturing():
+            thread = threading.Thread(target=disturb)
+            thread.start()
+            thread.join()
+
+    expected = model.generate(**inputs, max_new_tokens=8)
+    with model.model.norm.register_forward_hook(in_another_thread):
+        out = run(ops, model, inputs, max_new_tokens=8)
+    assert torch.equal(out.sequences, expected) and out.stats.replays == out.stats.steps - 2
+    assert len(captures) == 2 and not torch.equal(*captures) and torch.randn(2, device="cuda").isfinite().all()
+
+
+@pytest.mark.gpu
+def test_memory_goes_with_the_model(ops):
+    def leftover():
+        model = models.tiny("llama", "cuda")
+        run(ops, model, prompts("cuda"), max_new_tokens=4)
+        del model
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert leftover() == leftover()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{}, EVERYTHING, {"prompt_lookup_num_tokens": 3}], ids=["plain", "sampled", "lookup"]
+)
+def test_a_step_waits_for_nothing_but_its_tokens(ops, options):
+    """It waits for those with an event, which torch does not count as a sync."""
     model, syncs = models.tiny("llama", "cuda"), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -105,10 +172,10 @@ def test_a_step_syncs_once(ops, kind):
         )
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            out = run(ops, model, prompts("cuda"), max_new_tokens=24, streamer=streamer, **speculation(kind))
+            out = run(ops, model, prompts("cuda"), max_new_tokens=24, streamer=streamer, **options)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert out.stats.replays and max(torch.tensor(syncs[-10:]).diff()) == 1
+    assert out.stats.replays and syncs[-1] == syncs[1] > 0
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """`hf.generate` honours the generation config, or refuses it by name."""
 
 import functools
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -128,19 +129,10 @@ def test_the_attention_is_restored_after_an_error(ops, model):
     [
         {"num_beams": 2},
         {"penalty_alpha": 0.5},
-        {"no_repeat_ngram_size": 2},
-        {"bad_words_ids": [[3]]},
-        {"typical_p": 0.5, "do_sample": True},
-        {"output_scores": True},
         {"output_hidden_states": True},
         {"use_cache": False},
         {"cache_implementation": "static"},
         {"synced_gpus": True},
-        {"prefix_allowed_tokens_fn": lambda row, ids: [1]},
-        {"logits_processor": [lambda ids, scores: scores]},
-        {"logits_processor": [transformers.TemperatureLogitsWarper(0.5)], "do_sample": True},
-        {"position_ids": torch.arange(9)[None]},
-        {"inputs_embeds": torch.zeros(3, 9, 32)},
         {CACHE: transformers.DynamicCache()},
     ],
     ids=lambda options: next(iter(options)),
@@ -151,10 +143,9 @@ def test_options_are_refused_by_name(ops, model, options):
 
 
 def test_combinations_are_refused_by_name(ops, model):
-    gemma, lookup = models.tiny("gemma2", "cpu"), speculation("lookup")
+    lookup = speculation("lookup")
     cases = [
         (model, {CACHE: ops.hf.CompressedCache(model.config, 8), **lookup}, "speculation with CompressedCache"),
-        (gemma, {CACHE: ops.hf.OffloadedCache(gemma.config), **lookup}, "sliding-window layers"),
         (model, {CACHE: ops.hf.OffloadedCache(model.config)}, "padding on the right"),
         (model, {"assistant_model": model, **lookup}, "together with assistant_model"),
         (model, {"assistant_model": model, "num_assistant_tokens_schedule": "heuristic"}, "schedule"),
@@ -162,6 +153,10 @@ def test_combinations_are_refused_by_name(ops, model):
         (models.tiny("llama", "cpu", attention_dropout=0.1).train(), {}, "dropout"),
         (models.tiny("lfm2", "cpu", layer_types=["conv", "full_attention"]), {}, "state is not keys and values"),
         (models.tiny("bloom", "cpu"), {}, "attention interface"),
+        (models.tiny("mpt", "cpu"), {}, "mpt, which does not attend through"),
+        (model, {"assistant_model": models.tiny("mpt", "cpu")}, "mpt, which does not attend through"),
+        (models.tiny("gpt2", "cpu").train(), {}, r"dropout.*model.eval\(\)"),
+        (models.tiny("gpt2", "cpu"), {"token_type_ids": torch.zeros(3, 9, dtype=torch.int64)}, "token_type_ids"),
     ]
     for each, options, cause in cases:
         with pytest.raises(NotImplementedError, match=cause):
@@ -174,7 +169,33 @@ def test_bad_values_name_their_cause(ops, model):
             run(ops, model, prompts(), max_new_tokens=2, **{name: value})
     with pytest.raises(ValueError, match="row 1 has none"):
         run(ops, model, prompts(lengths=(3, 0)), max_new_tokens=2)
+    inputs = prompts()
+    shallow = models.tiny("llama", "cpu", num_hidden_layers=1)
+    cases = [
+        (TypeError, "max_new_tokens must be an integer, got 4.0", inputs, {"max_new_tokens": 4.0}),
+        (TypeError, "input_ids must have dtype", inputs | {"input_ids": inputs["input_ids"] + 0.5}, {}),
+        (ValueError, "token ids from 0 to 63, got 7", inputs | {"input_ids": inputs["input_ids"] + 60}, {}),
+        (ValueError, r"attention_mask must .* got \[3, 5\]", inputs | {"attention_mask": torch.ones(3, 5)}, {}),
+        (ValueError, "made for 1 layers, and the model has 2", inputs, {CACHE: ops.hf.OffloadedCache(shallow.config)}),
+    ]
+    for error, message, given, options in cases:
+        with pytest.raises(error, match=message):
+            run(ops, model, given, **{"max_new_tokens": 2} | options)
+        assert CACHE not in options or options[CACHE].get_seq_length() == 0
+
+
+def test_a_cache_of_unknown_text_must_be_shorter_than_the_prompt(ops):
+    model = models.tiny("llama", "cpu")
+    model.set_attn_implementation(ops.hf.register())
     cache = ops.hf.OffloadedCache(model.config)
-    run(ops, model, prompts(), max_new_tokens=2, **{CACHE: cache})
-    with pytest.raises(ValueError, match="OffloadedCache's 10 tokens"):
+    model.generate(**prompts(), max_new_tokens=2, **{CACHE: cache})
+    with pytest.raises(ValueError, match="the cache's 10 tokens"):
         run(ops, model, prompts(), max_new_tokens=2, **{CACHE: cache})
+
+
+def test_a_field_of_the_config_that_we_do_not_know_is_refused(ops, model, monkeypatch):
+    settings = importlib.import_module(f"{ops.__name__}.hf._generate.settings")
+    assert {"num_beams", "output_attentions", "cache_implementation"} <= set(settings.OTHER_FIELDS)
+    monkeypatch.setattr(settings, "OTHER_FIELDS", [*settings.OTHER_FIELDS, "length_penalty"])
+    with pytest.raises(NotImplementedError, match="length_penalty=2"):
+        run(ops, model, prompts(), max_new_tokens=2, length_penalty=2.0)

@@ -60,7 +60,7 @@ def test_what_is_stored_stays_where_it_is_and_is_read_once_a_step(ops, monkeypat
     model, events = ours(ops), []
     cache = ops.hf.OffloadedCache(model.config, SOME)
     model(IDS[:, :100], **{CACHE: cache})
-    first_pages = [k.data_ptr() for k, _ in cache.layers[0].host.pages]
+    first_pages = [k.data_ptr() for k, _ in cache._offloaded[0].contents.host.pages]
     stager = importlib.import_module(f"{ops.__name__}._offload.staging").Stager
     fill = stager._fill
     monkeypatch.setattr(stager, "_fill", lambda *a: (events.append(sum(k.shape[1] for k, _ in a[1])), fill(*a))[1])
@@ -68,7 +68,7 @@ def test_what_is_stored_stays_where_it_is_and_is_read_once_a_step(ops, monkeypat
     model(IDS[:, 100:], **{CACHE: cache})
     # Layer 1's 50 host tokens set off before it starts, and layer 0's, now 100, for the next step.
     assert events == [50, "layer 1", 100]
-    assert [k.data_ptr() for k, _ in cache.layers[0].host.pages][: len(first_pages)] == first_pages
+    assert [k.data_ptr() for k, _ in cache._offloaded[0].contents.host.pages][: len(first_pages)] == first_pages
     assert cache.device_bytes == 2 * 50 * TOKEN_BYTES
     assert 0 <= cache.host_bytes / 2 - 100 * TOKEN_BYTES < 1.1 * 2**15
 
@@ -100,7 +100,7 @@ def test_copy_crop_and_reset(ops):
 
     model(IDS[:, :120], **{CACHE: cache})
     twin = copy.deepcopy(cache)
-    assert twin.layers[0].host.pages[0][0].is_pinned() == (BEST == "cuda")
+    assert twin._offloaded[0].contents.host.pages[0][0].is_pinned() == (BEST == "cuda")
     check(twin, 120)
     for kept in 120, 30:
         model(IDS.flip(1)[:, :30], **{CACHE: cache})

@@ -1,12 +1,13 @@
 """Reads the call that a model's layer makes to its attention function, and refuses whatever we would not honour."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .._engine.stores.base import Scoring
 from .._runtime import dispatch
 from . import private
 
@@ -27,14 +28,6 @@ MEANINGS = {
 PROBE_TOKENS = 4
 
 _probed: weakref.WeakSet[Module] = weakref.WeakSet()
-
-
-class Scoring(NamedTuple):
-    """How a layer turns products of queries and keys into weights. The fields are arguments of `attention`."""
-
-    scale: float | None = None
-    softcap: float | None = None
-    sinks: Tensor | None = None
 
 
 def model_type(module: Any) -> str:

@@ -1,4 +1,4 @@
-"""Every private name of transformers and PEFT that the package uses, and every patch that it puts on them.
+"""Every private name of transformers, PEFT and `torch.nn.Module` that the package uses, and every patch on them.
 
 A new release may change any of these. `tests/hf/test_model_private.py` checks each.
 """
@@ -8,8 +8,12 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
 
 AttentionFunction = Callable[..., Any]
 
@@ -113,3 +117,186 @@ class AttentionWrapper:
                 self._users -= 1
                 if self._users == 0:
                     AttentionInterface.get_interface = self._original
+
+
+@functools.cache
+def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
+    """transformers drops `streamer`, `assistant_model` and `tokenizer` when `custom_generate` is a function.
+
+    `stop_strings` then fails for want of a tokenizer before that function runs, so it cannot mend this itself. Calls
+    with any other `custom_generate`, or with none, are left as they are. The assistant travels as `draft_model`, since
+    transformers would refuse one whose vocabulary is padded differently.
+    """
+    from transformers import GenerationMixin
+
+    original = GenerationMixin._extract_generation_mode_kwargs
+
+    @functools.wraps(original)
+    def extract(model: Any, custom_generate: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(custom_generate, "func", custom_generate) is not function:  # `func` is that of a partial
+            return original(model, custom_generate, *args, **kwargs)
+        arguments = original(model, None, *args, **kwargs)
+        if "assistant_model" in arguments:
+            arguments["draft_model"] = arguments.pop("assistant_model")
+        return arguments
+
+    GenerationMixin._extract_generation_mode_kwargs = extract
+
+
+def special_tokens(generation_config: Any) -> tuple[list[int], list[int]]:
+    """The ids of EOS and of padding, as `generate` has prepared them."""
+    tensors = generation_config._eos_token_tensor, generation_config._pad_token_tensor
+    eos, pad = ([] if tensor is None else tensor.flatten().tolist() for tensor in tensors)
+    return eos, pad
+
+
+def dropped_mask_width(generation_config: Any) -> int | None:
+    """`generate` may drop an attention mask that is all ones."""
+    return getattr(generation_config, "_mask_length", None)
+
+
+def is_callers_cache(cache: Any) -> bool:
+    """Any other is the empty one that `generate` makes."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def run_transformers_loop(model: Any, *args: Any, **kwargs: Any) -> Any:
+    return type(model)._sample(model, *args, **kwargs)
+
+
+def overrides_preparation(model: Any) -> bool:
+    """Whether the model's class prepares the inputs of a step in a way of its own."""
+    from transformers import GenerationMixin
+
+    return type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+
+
+def foreign_override(model: Any) -> str | None:
+    """The name of a method that shapes each step, if code other than transformers' and PEFT's has replaced it."""
+    for name in "prepare_inputs_for_generation", "_update_model_kwargs_for_generation":
+        for method in unwrapped(getattr(model, name)), getattr(type(model), name):
+            # A wrapper may have copied its original's `__module__`, but it keeps its own globals.
+            source = getattr(getattr(method, "__func__", method), "__globals__", {}).get("__name__", "")
+            if source.partition(".")[0] not in ("transformers", "peft"):
+                return name
+    return None
+
+
+def unwrapped(function: Any) -> Any:
+    """What `torch.compile` or a press has wrapped."""
+    for name in "without_press", "_torchdynamo_orig_callable":
+        if inspect.isfunction(function) and name in vars(function):
+            return unwrapped(vars(function)[name])
+    return function
+
+
+class Hook(NamedTuple):
+    function: Any
+    key: int
+    table: dict[int, Any]  # which holds it until it is removed
+    is_before: bool
+    takes_kwargs: bool
+
+    @property
+    def source(self) -> str:
+        return getattr(getattr(self.function, "func", self.function), "__module__", None) or ""
+
+    @property
+    def is_torchs_own(self) -> bool:
+        return self.source.startswith("torch.nn.utils")
+
+
+def _hooks(module: Module) -> Iterator[Hook]:
+    for key, function in list(module._forward_pre_hooks.items()):
+        yield Hook(function, key, module._forward_pre_hooks, True, key in module._forward_pre_hooks_with_kwargs)
+    for key, function in list(module._forward_hooks.items()):
+        yield Hook(function, key, module._forward_hooks, False, key in module._forward_hooks_with_kwargs)
+
+
+def user_hooks(module: Module) -> list[Hook]:
+    """Without those of presses, of transformers' output capture, and of PEFT's `adapter_names`."""
+    others = "transformers.utils.output_capturing", f"{__name__.rsplit('.', 2)[0]}.presses"
+    return [hook for hook in _hooks(module) if not hook.source.startswith(others) and _adapter_names(hook) is None]
+
+
+def add_hook(module: Module, like: Hook, function: Callable[..., Any]) -> None:
+    register = module.register_forward_pre_hook if like.is_before else module.register_forward_hook
+    register(function, with_kwargs=like.takes_kwargs)
+
+
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
+def detach_copy(module: Module) -> None:
+    """Takes from a module's copy the hooks and the compiled call that it came with."""
+    for name, value in vars(module).items():
+        if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
+            value.clear()
+    vars(module).pop("_compiled_call_impl", None)
+    vars(module).pop("prepare_inputs_for_generation", None)
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """They grow with each change in place."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def adapter_names(model: Module) -> list[str] | None:
+    """Those that PEFT was given for the rows of this call. It passes them to its layers in hooks."""
+    if "peft" not in sys.modules:
+        return None
+    for module in model.modules():
+        for hook in _hooks(module) if module._forward_pre_hooks else ():
+            if (names := _adapter_names(hook)) is not None:
+                return names
+    return None
+
+
+def has_offset_adapter(model: Module) -> bool:
+    """Whether PEFT turns an adapter on from some offset in each row, as for aLoRA."""
+    hooks = (hook for module in model.modules() if module._forward_pre_hooks for hook in _hooks(module))
+    return any(hook.source.startswith("peft") and _adapter_names(hook) is None for hook in hooks)
+
+
+def _adapter_names(hook: Hook) -> list[str] | None:
+    if hook.source.startswith("peft") and isinstance(hook.function, functools.partial):
+        return hook.function.keywords.get("adapter_names")
+    return None
+
+
+def _is_adapter_layer(module: Module) -> bool:
+    return "_disable_adapters" in vars(module) and "_active_adapter" in vars(module)
+
+
+def adapter_settings(model: Module) -> list[Any]:
+    if "peft" not in sys.modules:
+        return []
+    layers: list[Any] = list(filter(_is_adapter_layer, model.modules()))
+    return [(layer.active_adapters, layer.disable_adapters, getattr(layer, "scaling", None)) for layer in layers]
+
+
+class AdapterSwitch:
+    """Sets the PEFT layers of a model's copy to one adapter. PEFT's own switch would also change the shared weights."""
+
+    BASE = "__base__"
+
+    def __init__(self, modules: Iterable[Module]) -> None:
+        layers: list[Any] = list(filter(_is_adapter_layer, modules))
+        self._own_settings = {layer: (layer._active_adapter, layer._disable_adapters) for layer in layers}
+        self._active: str | None = None
+        self.exist = bool(layers)
+
+    def activate(self, name: str | None) -> None:
+        """None is the model's own setting."""
+        if name == self._active:
+            return
+        self._active = "while it changes"
+        for layer, settings in self._own_settings.items():
+            if name is not None:
+                if getattr(layer, "merged", False):
+                    raise ValueError("adapter_names does not go with merged adapters: call unmerge_adapter() first")
+                is_missing = name not in getattr(layer, "_adapters", [name])
+                settings = [name], name == self.BASE or is_missing or settings[1]
+            layer._active_adapter, layer._disable_adapters = settings
+        self._active = name

@@ -64,9 +64,7 @@ def card(device: torch.device) -> Card:
     return Card(arch, properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
-def launch(
-    kernel: Any, programs: int, device: torch.device, /, variant: Any = None, **arguments: Any
-) -> None:
+def launch(kernel: Any, programs: int, device: torch.device, /, variant: Any = None, **arguments: Any) -> None:
     """Starts `programs` programs on the current stream of `device`. One grid axis, since the others end at 65,535.
 
     `arguments` are the kernel's own, and Triton's options such as `num_warps`.

@@ -15,9 +15,10 @@ _C: Any = torch._C
 active_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 copy_each: Callable[..., Any] = torch._foreach_copy_  # from one list of tensors into another
 
-# A CPU build of torch lacks these three, and never calls them.
+# A CPU build of torch lacks these four, and never calls them.
 current_gpu: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream_handle: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+end_allocating_to_pool: Any = getattr(_C, "_cuda_endAllocateToPool", None)
 empty_strided_on_gpu: Any = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
 
 # `os.environ` takes a microsecond to miss a name, and the dict behind it next to nothing.

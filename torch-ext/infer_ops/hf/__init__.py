@@ -8,13 +8,35 @@ from ._sampling import SamplingProcessor
 
 if TYPE_CHECKING:
     from ._compressed import CompressedCache
-    from ._generate import generate
+    from ._generate import Completion, generate, generate_many, release
+    from ._load import load_cache
     from ._offloaded import OffloadedCache
+    from ._paged import PagedCache
 
-__all__ = ["CompressedCache", "OffloadedCache", "SamplingProcessor", "generate", "register"]
+__all__ = [
+    "Completion",
+    "CompressedCache",
+    "OffloadedCache",
+    "PagedCache",
+    "SamplingProcessor",
+    "generate",
+    "generate_many",
+    "load_cache",
+    "register",
+    "release",
+]
 
 # Their modules subclass transformers' classes.
-_LAZY = {"CompressedCache": "._compressed", "OffloadedCache": "._offloaded", "generate": "._generate"}
+_LAZY = {
+    "Completion": "._generate",
+    "CompressedCache": "._compressed",
+    "OffloadedCache": "._offloaded",
+    "PagedCache": "._paged",
+    "generate": "._generate",
+    "generate_many": "._generate",
+    "load_cache": "._load",
+    "release": "._generate",
+}
 
 
 def __getattr__(name: str) -> Any:

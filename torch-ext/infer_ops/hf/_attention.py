@@ -51,7 +51,7 @@ def attend(
         dtype = torch.get_autocast_dtype(query.device.type)
     q = query.transpose(1, 2).to(dtype)
     if isinstance(key, Stored):
-        return key.attend(module, q, visibility, **scoring._asdict()), None
+        return key.attend(module, q, visibility, scoring, arguments), None
     k = key.transpose(1, 2).to(dtype)
     v = value.transpose(1, 2).to(dtype)
     out = _attend_to_tensors(q, k, v, visibility, scoring, arguments)

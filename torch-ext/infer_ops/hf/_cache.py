@@ -1,80 +1,185 @@
-"""What our transformers caches have in common."""
+"""What `OffloadedCache` and `CompressedCache` have in common: they show a `BatchStore` to transformers as a cache."""
 
+import copy
+import functools
+import operator
+import os
 import warnings
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, CacheLayerMixin
 
-from ._stored import NAME
+from .._engine.stores.base import Scoring
+from .._engine.stores.batch import BatchLayer, BatchStore, Pass
+from .._engine.stores.visibility import Visibility
+from .._engine.stores.window import WindowLayer
+from .._models import private
+from .._models.layer_kinds import Kind, require_kinds, text_config, window_sizes
+from .._runtime import checks as check
+from . import _files
+from ._stored import NAME, Stored
 
 
-class StoringCache(Cache):
-    """transformers' own layers, with `make()` in place of each that has full attention. Sliding ones are small.
+def check_config(config: Any) -> Any:
+    """Returns the text model's."""
+    if not hasattr(config, "get_text_config"):
+        raise TypeError(f"config must be a model's configuration (model.config), got {type(config).__name__}")
+    return text_config(config)
 
-    Our layers change their tensors in inference mode, which alone may write to those made both in and outside it.
-    """
 
-    def __init__(self, config: Any, make: Callable[[], Any]) -> None:
+class BatchCache(Cache):
+    """Its length is the tokens that it has seen, whichever of them it holds, so that later ones get their positions."""
+
+    def __init__(self, config: Any, make_full_layer: Callable[[], BatchLayer], spare_tokens: int) -> None:
+        """Sliding-window layers are small. They stay on the device, with `spare_tokens` from before their window."""
         name = type(self).__name__
-        if not hasattr(config, "get_text_config"):
-            raise TypeError(f"config must be a model's configuration (model.config), got {type(config).__name__}")
-        if config.is_encoder_decoder:
-            raise NotImplementedError(f"{name} serves decoder-only models, and {config.model_type} has an encoder")
-        self.config = config = config.get_text_config(decoder=True)
-        layers = DynamicCache(config=config).layers
-        if others := [type(x).__name__ for x in layers if type(x) not in (DynamicLayer, DynamicSlidingWindowLayer)]:
-            raise NotImplementedError(
-                f"{name} serves full and sliding-window attention, and {config.model_type} needs a {others[0]}"
-            )
-        if not any(_is_full(layer, config) for layer in layers):
-            warnings.warn(f"no layer of {config.model_type} has full attention, so {name} saves nothing", stacklevel=3)
-        super().__init__(layers=[make() if _is_full(layer, config) else layer for layer in layers])
+        self.config = check_config(config)
+        require_kinds(config, {Kind.FULL, Kind.WINDOW, Kind.CHUNKED}, name, "Use transformers' DynamicCache")
+        windows = window_sizes(config)
+        if None not in windows:
+            message = f"no layer of {self.config.model_type} has full attention, so {name} saves nothing"
+            warnings.warn(message, stacklevel=3)
+        layers = [make_full_layer() if window is None else WindowLayer(window, spare_tokens) for window in windows]
+        self._store = BatchStore(layers)
+        super().__init__(layers=[LayerOfStore(self._store, index) for index in range(len(layers))])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BatchCache":
+        """The copy shares the config, which stays the model's own."""
+        self._store.settle()
+        memo[id(self.config)] = self.config
+        twin: Any = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    @property
+    def device_bytes(self) -> int:
+        """Of the keys and values that are stored on the model's device, sliding-window layers apart."""
+        self._store.settle()
+        return sum(layer.device_bytes for layer in self._store.layers if layer.window is None)
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        name, attention = type(self).__name__, self.config._attn_implementation
+        """The tokens are stored as they are attended to, and count once the last layer has done so."""
+        name = type(self).__name__
+        attention = private.attention_name(self.config)
         if attention != NAME:
             raise ValueError(f"{name} needs attn_implementation=ops.hf.register(), got {attention!r} in its config")
         if torch.compiler.is_compiling():
             raise NotImplementedError(f"{name} changes size as it runs, so torch.compile cannot trace it")
-        # Under autocast, rotary embedding leaves the keys in fp32.
-        return self.layers[layer_idx].update(key_states.to(value_states.dtype), value_states, *args, **kwargs)
+        k = key_states.transpose(1, 2).to(value_states.dtype)  # under autocast, rotary embedding leaves it in fp32
+        stored = Stored(functools.partial(self._attend, layer_idx, k, value_states.transpose(1, 2)))
+        return stored, stored
 
     def reset(self) -> None:
-        """Sliding layers are made anew, since transformers 5.17 only fills them with zeros."""
-        for index, fresh in enumerate(DynamicCache(config=self.config).layers):
-            if isinstance(self.layers[index], DynamicSlidingWindowLayer):
-                self.layers[index] = fresh
-            else:
-                self.layers[index].reset()
+        """Empties the cache."""
+        self._store.commit(0)
+        self._store.text = None
 
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers: a negative count removes that many tokens."""
+        removed = -check.integer("tokens_to_remove", operator.index(tokens_to_remove), maximum=0)
+        left = max(self._store.tokens - removed, 0)
+        if removed and 0 < left < self._store.shortest:
+            raise NotImplementedError(
+                f"the sliding-window layers of this cache can give back {self._store.tokens - self._store.shortest} "
+                f"tokens, not {removed}. Keep a copy.deepcopy of the cache to go back to, or reset it"
+            )
+        if removed:
+            self._store.commit(left)
 
-class StoringLayer(CacheLayerMixin):
-    """Its length is the tokens that it has seen, whichever of them it holds, so that later ones get their positions."""
-
-    is_sliding, supports_early_init = False, False
-    tokens = 0
-
-    def get_seq_length(self) -> int:
-        return self.tokens
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.tokens + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-    @abstractmethod
-    def batch_select_indices(self, indices: Tensor) -> None: ...
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the cache to one safetensors file, for `hf.load_cache`. The file appears whole or not at all."""
+        settings = self._settings() | {"tokens": self._store.tokens}
+        _files.write(path, type(self), self.config, settings, self._store.export())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+        self._store.select_rows(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._store.select_rows(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._store.settle()
+        template = self._store.layers[0].template
+        if template is not None:
+            self._store.select_rows(torch.arange(len(template), device="cpu").repeat_interleave(repeats))
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments that make such a cache, as JSON values."""
+        raise NotImplementedError
+
+    def _attend(
+        self,
+        index: int,
+        k: Tensor,
+        v: Tensor,
+        module: Any,
+        q: Tensor,
+        visibility: Visibility,
+        scoring: Scoring,
+        arguments: dict[str, Any],
+    ) -> Tensor:
+        store = self._store
+        is_packed = visibility.cu_seqlens is not None or arguments.get("cu_seq_lens_q") is not None
+        if is_packed or (visibility.kv_lens is not None and not visibility.causal):
+            raise NotImplementedError(
+                f"{type(self).__name__} takes neither packed sequences nor padded bidirectional attention"
+            )
+        if index == 0:
+            self._check_pass(module, q.shape[1], visibility, arguments.get("position_ids"))
+            store.text = None
+        out = store.run_layer(index, Pass(q, k, v, store.tokens, visibility, scoring, module))
+        if index == len(store.layers) - 1:
+            store.commit(store.tokens + q.shape[1])
+        return out
+
+    def _check_pass(self, module: Any, tokens: int, visibility: Visibility, positions: Tensor | None) -> None:
+        name = type(self).__name__
+        config = getattr(module, "config", self.config)
+        if config is not self.config and len(window_sizes(config)) != len(self.layers):
+            raise ValueError(
+                f"this {name} was made for {len(self.layers)} layers, and the model has {len(window_sizes(config))}: "
+                "make it from this model's config"
+            )
+        held = self._store.tokens
+        is_short = visibility.mask_width is not None and visibility.mask_width < held + tokens
+        is_unpadded = visibility.mask_width is None and visibility.mask is None
+        if held and tokens > 1 and is_unpadded and positions is not None:
+            is_short = int(positions.max()) + 1 < held + tokens
+        if is_short:
+            raise ValueError(
+                f"the {name} holds {held} tokens, so attention_mask and position_ids must reach {held + tokens} with "
+                f"these {tokens}. Pass only the tokens that follow those, or reset the cache"
+            )
 
 
-def _is_full(layer: Any, config: Any) -> bool:
-    """Some models declare a window that their longest context does not fill."""
-    longest = getattr(config, "max_position_embeddings", None)
-    return not layer.is_sliding or (longest is not None and layer.sliding_window >= longest)
+class LayerOfStore(CacheLayerMixin):
+    """Answers transformers' questions about one layer. The cache does all the rest."""
+
+    supports_early_init = False
+
+    def __init__(self, store: BatchStore, index: int) -> None:
+        super().__init__()
+        self._store = store
+        self._index = index
+        self.sliding_window = store.layers[index].window
+        self.is_sliding = self.sliding_window is not None
+        self.is_croppable = store.layers[index].shortest == 0
+
+    def get_seq_length(self) -> int:
+        return self._store.tokens
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        first = self._store.first_key(self._index)
+        return self._store.tokens + query_length - first, first
+
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
+
+    def lazy_initialization(self, *_: Any) -> None:
+        """The store does that as it meets the first tokens."""
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError("the layers of this cache are filled through the cache's own `update`")

@@ -5,15 +5,13 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from ._visibility import Visibility
-
 NAME = "infer_ops"
 
 
 class Stored:
     """Passes from `cache.update` through the model's layer to our attention function, which calls `attend`.
 
-    `attend(module, q, seen, scale=, softcap=, sinks=)` takes and returns `[B, T, H, D]`.
+    `attend(module, q, visibility, scoring, arguments)` takes and returns `[B, T, H, D]`.
     """
 
     def __init__(self, attend: Callable[..., Tensor]) -> None:
@@ -34,10 +32,6 @@ class Stored:
 
 def _refuse(use: str) -> NoReturn:
     raise NotImplementedError(
-        f"this model uses its cached keys or values outside attention ({use}), which infer-ops' caches do not allow"
+        f"this model uses its cached keys or values outside attention ({use}), as MLA models do, which infer-ops' "
+        "caches do not allow in transformers' own loop. Pass custom_generate=ops.hf.generate"
     )
-
-
-def check_visibility(seen: Visibility, cache: str) -> None:
-    if seen.cu_seqlens is not None or (seen.kv_lens is not None and not seen.causal):
-        raise NotImplementedError(f"{cache} takes neither packed sequences nor padded bidirectional attention")

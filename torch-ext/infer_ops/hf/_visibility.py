@@ -8,22 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .._engine.stores.visibility import Visibility as KeyVisibility
+
 
 @dataclasses.dataclass(frozen=True)
-class Visibility:
-    """Which keys each query sees. The first six fields are arguments of `attention`.
+class Visibility(KeyVisibility):
+    """It travels alone only where torch.compile may meet it, and otherwise inside a `LazyMask`."""
 
-    It travels alone only where torch.compile may meet it, and otherwise inside a `LazyMask`.
-    """
-
-    causal: bool = False
-    window: int | None = None
-    kv_starts: Tensor | None = None
-    kv_lens: Tensor | None = None
-    cu_seqlens: Tensor | None = None  # over the flattened batch, for queries and keys alike
-    mask: Tensor | None = None
-    kv_ends: Tensor | None = None  # with kv_starts, where the padding on the right begins
-    mask_width: int | None = None  # of the caller's two-dimensional attention_mask
     ndim: int = 4  # `generate` hands a prepared mask back to the model, which takes one of two dimensions for padding
 
     def contiguous(self) -> "Visibility":

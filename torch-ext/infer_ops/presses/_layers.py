@@ -99,7 +99,7 @@ def _compress_row(compress: Compress, module: Module, layer: Any, inputs: Inputs
         return keys, values
 
     hidden_states = own_tokens(inputs.hidden_states)
-    kwargs = inputs.kwargs | {"hidden_states": hidden_states, "attention_mask": None}
+    kwargs: dict[str, Any] = inputs.kwargs | {"hidden_states": hidden_states, "attention_mask": None}
     for name in "position_ids", "position_embeddings":
         if name in kwargs:
             kwargs[name] = per_token(own_tokens, kwargs[name], inputs.hidden_states)

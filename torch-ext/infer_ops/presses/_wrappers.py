@@ -118,7 +118,7 @@ class DecodingPress(BasePress):
             return
 
         hidden_states = recent["hidden_states"]
-        kwargs = inputs.kwargs | {"hidden_states": hidden_states, "position_embeddings": recent.get("rotation")}
+        kwargs: Kwargs = inputs.kwargs | {"hidden_states": hidden_states, "position_embeddings": recent.get("rotation")}
         back = torch.arange(1 - hidden_states.shape[1], 1, device=hidden_states.device)
         kwargs["position_ids"] = kwargs["position_ids"][..., -1:] + back
         if KEYWORD in kwargs:

@@ -1,11 +1,10 @@
-"""A decoding loop for `model.generate(..., custom_generate=hf.generate)`, built on the package's public names alone.
+"""Runs the engine for a transformers model: `generate` for a batch, and `generate_many` for a list of prompts."""
 
-Read `loop` first. `paged` runs a model over a paged cache, `batch` samples and verifies, and `graph` replays a step.
-"""
+from ..._models import private
+from .batch import generate
+from .engines import release
+from .many import Completion, generate_many
 
-from .arguments import pass_usual_arguments_to
-from .loop import generate
+__all__ = ["Completion", "generate", "generate_many", "release"]
 
-__all__ = ["generate"]
-
-pass_usual_arguments_to(generate)
+private.pass_usual_arguments_to(generate)

@@ -1,96 +1,230 @@
-"""The rows' tokens on the device, and the sampling that extends them.
+"""`hf.generate`: the decoding function that `model.generate` calls with a padded batch."""
 
-Between calls of `reserve`, every tensor here is changed in place and none is read back, so a graph can replay it.
-"""
-
+import contextlib
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import pad, sample, unpad, verify
-from .inputs import Prompt
+from ..._engine.lockstep import LockstepScheduler, PaddedPrompt
+from ..._engine.loop import Loop
+from ..._engine.request import Request
+from ..._engine.sampler import Sampler
+from ..._engine.scheduler import Scheduler
+from ..._models import private
+from ..._models.errors import NeedsTransformersLoop, refuse
+from ..._models.view import ModelSpec
+from ...presses._hooks import is_pressed
+from .._cache import BatchCache
+from .._compressed import CompressedCache
+from .._paged import PagedCache
+from . import prompts, settings
+from .columns import ColumnSampler
+from .engines import Engine, check_model_if_new, engine_of, running_on
+from .output import Output, Stats
 from .settings import Settings
+from .speculation import drafter_for
+from .transcript import Transcript
 
 
-class Batch:
-    def __init__(self, prompt: Prompt, settings: Settings) -> None:
-        self.settings, self.longest = settings, max(prompt.lengths)
-        self.prompt_lengths = prompt.mask.sum(1)
-        self.lengths = self.prompt_lengths.clone()
-        packed = unpad(prompt.ids, mask=prompt.mask, token_num=sum(prompt.lengths)).tokens
-        self.tokens = pad(packed, self.lengths, width=self.longest, value=-1)  # each row's real tokens, then -1
-        self.done = torch.zeros_like(self.lengths, dtype=torch.bool)  # such a row repeats its step, and keeps nothing
-        self.drafted, self.accepted = (self.lengths.new_zeros(()) for _ in range(2))
-        self.eos, self.too_early = (self.lengths.new_tensor(ids) for ids in (settings.eos, settings.too_early))
-        self.early_words: Tensor | None = None
-        # A token depends on its row's seed and its place alone, so speculation changes none, and a step needs no RNG.
-        self.seeds = None
-        if settings.sampler["temperature"]:
-            self.seeds = torch.randint(2**62, self.lengths.shape, device="cpu").to(self.lengths.device)
+def generate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: list[Any],
+    stopping_criteria: list[Any],
+    generation_config: Any,
+    *,
+    streamer: Any = None,
+    assistant_model: Any = None,
+    tokenizer: Any = None,
+    synced_gpus: bool = False,
+    **model_kwargs: Any,
+) -> Tensor | Output:
+    """Decodes over a paged cache, with each step a CUDA graph. Pass it to `model.generate` as `custom_generate`.
 
-    def reserve(self, new_tokens: int) -> None:
-        more = self.longest + new_tokens - self.tokens.shape[1]
-        self.tokens = torch.nn.functional.pad(self.tokens, (0, more), value=-1)
+    transformers fills in the arguments, and has already used `tokenizer` for the stop strings.
 
-    def span(self, first: int, count: int) -> Tensor:
-        """`[B, count]` positions. `first` counts from each row's end, where -1 is its last token."""
-        return self.lengths[:, None] + torch.arange(first, first + count, device=self.lengths.device)
+    Returns:
+        The prompts and their new tokens. With `return_dict_in_generate=True`, transformers' record of them, with
+        `stats` added: `steps`, `replays`, `drafted`, `accepted` and `kv_bytes`.
+    """
+    if synced_gpus:
+        refuse("synced_gpus")
+    if not is_pressed(model):
+        check_model_if_new(model)
+    assistant = model_kwargs.pop("draft_model", assistant_model)
+    _check_assistant_tokenizer(tokenizer, model_kwargs.pop("assistant_tokenizer", None))
+    chosen = settings.read(generation_config, logits_processor, stopping_criteria, input_ids.shape[1], assistant)
+    call = Call(model, input_ids, generation_config, chosen, streamer, model_kwargs)
+    try:
+        with running_on(model.device):
+            output = call.run()
+    except NeedsTransformersLoop as error:
+        if not call.can_hand_over:
+            raise
+        warnings.warn(f"hf.generate runs transformers' own, slower loop for {error.cause}", stacklevel=2)
+        arguments = logits_processor, stopping_criteria, generation_config
+        result = private.run_transformers_loop(model, input_ids, *arguments, streamer=streamer, **model_kwargs)
+        if isinstance(result, Tensor):
+            return result
+        steps = result.sequences.shape[1] - input_ids.shape[1] - 1
+        return Output(**result).with_stats(Stats(steps, replays=0, drafted=0, accepted=0, kv_bytes=0))
 
-    def start(self, logits: Tensor) -> Tensor:
-        """Draws each row's first token from `[B, V]`."""
-        if self.settings.min_new and self.settings.too_early:
-            bits = torch.arange(32, device=logits.device)
-            ids = torch.arange(0, logits.shape[1], 32, device=logits.device)[:, None] + bits
-            self.early_words = (torch.isin(ids, self.too_early, invert=True).long() << bits).sum(1).int()
-        return self.append(self.draw(logits))
+    if streamer is not None:
+        streamer.end()
+    return output if generation_config.return_dict_in_generate else output.sequences
 
-    def draw(self, logits: Tensor, drafts: Tensor | None = None) -> Tensor:
-        """From `[B, V]`, the tokens `[B, 1]` that follow the rows and their `drafts`."""
-        ahead = 0 if drafts is None else drafts.shape[1]
-        allowed = self._allowed(ahead, 1)
-        options = self._options(ahead, drafts)
-        tokens = sample(logits, allowed_tokens=None if allowed is None else allowed[:, 0], **options)
-        assert isinstance(tokens, Tensor)
-        return tokens[:, None]
 
-    def accept(self, logits: Tensor, drafts: Tensor, in_lockstep: bool) -> Tensor:
-        """Appends the `drafts [B, k]` that `logits [B, k + 1, V]` bear out, and one more token."""
-        count = drafts.shape[1]
-        drafts = drafts.masked_fill(self.done[:, None] | (self._places(1, count) >= self.settings.max_new), -1)
-        accepted, tokens = verify(logits, None, drafts, allowed_tokens=self._allowed(0, count + 1), **self._options())
-        if in_lockstep:
-            fewest = accepted.masked_fill(self.done, count).amin()
-            tokens = tokens.masked_fill(torch.arange(count + 1, device=tokens.device) > fewest, -1)
-        tokens = self.append(tokens)
-        self.drafted += (drafts >= 0).sum()
-        self.accepted += accepted.minimum((tokens >= 0).sum(1)).sum()
-        return tokens
+class Call:
+    def __init__(
+        self, model: Any, input_ids: Tensor, config: Any, chosen: Settings, streamer: Any, arguments: dict[str, Any]
+    ) -> None:
+        self.model = model
+        self.input_ids = input_ids
+        self.config = config
+        self.settings = chosen
+        self.streamer = streamer
+        self.arguments = dict(arguments)
+        self.cache_name, self.cache = _take_cache(self.arguments)
+        self.transcript: Transcript | None = None
 
-    def append(self, tokens: Tensor) -> Tensor:
-        """Adds `[B, n]` tokens, padded with -1, up to each row's end. Returns them with -1 for those past it."""
-        is_eos = ((tokens[..., None] == self.eos).any(2) & (tokens >= 0)).long()  # some pass an EOS of -1 for none
-        tokens = tokens.masked_fill(self.done[:, None] | (is_eos.cumsum(1) > is_eos), -1)
-        self.tokens.scatter_(1, self.span(0, tokens.shape[1]), tokens)
-        self.lengths += (tokens >= 0).sum(1)
-        self.done |= is_eos.any(1) | (self.lengths - self.prompt_lengths >= self.settings.max_new)
-        return tokens
+    @property
+    def can_hand_over(self) -> bool:
+        """Whether the caller has seen nothing yet, so that transformers' loop can start from the beginning."""
+        if self.cache is not None and isinstance(self.cache, BatchCache | PagedCache):
+            return False
+        is_watched = self.streamer is not None or self.settings.criteria or self.settings.processors is not None
+        return not (is_watched and self.transcript is not None and self.transcript.released)
 
-    def _places(self, first: int, count: int) -> Tensor:
-        """As `span`, but counted from the end of the prompt."""
-        return self.span(first, count) - self.prompt_lengths[:, None]
+    def run(self) -> Output:
+        model = self.model
+        if is_pressed(model):
+            raise NeedsTransformersLoop("a press around the call (hf.CompressedCache compresses inside this loop)")
+        if self.cache is not None and not isinstance(self.cache, BatchCache | PagedCache):
+            advice = "Pass hf.PagedCache, hf.OffloadedCache, hf.CompressedCache or none"
+            refuse(f"a {type(self.cache).__name__} as {self.cache_name}", advice)
 
-    def _options(self, ahead: int = 0, drafts: Tensor | None = None) -> dict[str, Any]:
-        options = dict(self.settings.sampler)
-        if self.seeds is not None:
-            options |= {"seed": self.seeds, "offset": self._places(ahead, 1)}
-        if options["repetition_penalty"] != 1:
-            options |= {"prompt_tokens": self.tokens, "output_tokens": drafts}
-        return options
+        with engine_of(model) as engine, contextlib.ExitStack() as stack:
+            return self._run_on(engine, stack)
 
-    def _allowed(self, first: int, count: int) -> Tensor | None:
-        """`[B, count, words]`, with a bit for each token."""
-        if self.early_words is None:
-            return None
-        is_late = self._places(first, count) >= self.settings.min_new
-        return self.early_words | -is_late[..., None].int()
+    def _run_on(self, engine: Engine, stack: contextlib.ExitStack) -> Output:
+        chosen = self.settings
+        prompts.check_mask_width(private.dropped_mask_width(self.config), self.input_ids, self.arguments)
+        prepare = self.model.prepare_inputs_for_generation
+        prompt = prompts.read_prompt(self.model, prepare, self.input_ids, self.arguments)
+        engine.view.batch_shape = prompt.tokens.shape[0], prompt.tokens.shape[1]
+        requests = self._requests(prompt, engine)
+        self.transcript = transcript = Transcript(self.input_ids, requests, chosen, self.streamer)
+        captures = not self.config.disable_compile
+        drafter, draft_store = stack.enter_context(
+            drafter_for(chosen.speculation, engine, requests, chosen.early_stops, chosen.chunk, captures)
+        )
+
+        scheduler: Scheduler
+        if isinstance(self.cache, BatchCache):
+            self._check_batch_cache(self.cache, prompt, requests, engine.view.spec)
+            batch_store = self.cache._store
+            scheduler = LockstepScheduler(batch_store, requests, prompt, transcript.new_columns, chosen.chunk, drafter)
+        else:
+            _check_gaps(prompt, engine.view.spec)
+            store = stack.enter_context(engine.pages(self.model, self.cache))
+            scheduler = engine.scheduler(store, requests, chosen.chunk, drafter, captures)
+
+        columns = None
+        if chosen.processors is None:
+            loop = Loop(engine.runner, scheduler, Sampler(chosen.early_stops), chosen.eos, transcript.advance)
+        else:
+            columns = ColumnSampler(transcript, self.config)
+            loop = Loop(engine.runner, scheduler, columns, chosen.eos, columns.finish_column)
+        loop.run()
+
+        fields = {
+            "sequences": transcript.sequences(),
+            "scores": transcript.scores,
+            "logits": columns and columns.logits,
+        }
+        if self.cache is not None:
+            fields[self.cache_name] = self.cache
+        kv_bytes = scheduler.store.needed_bytes + (draft_store.needed_bytes if draft_store else 0)
+        return Output(**fields).with_stats(Stats(**vars(loop.counts), kv_bytes=kv_bytes))
+
+    def _requests(self, prompt: PaddedPrompt, engine: Engine) -> list[Request]:
+        chosen = self.settings
+        requests = prompts.to_requests(
+            prompt,
+            max_new_tokens=chosen.max_new,
+            min_new_tokens=chosen.min_new,
+            sampling=chosen.sampling,
+            rope=engine.view.spec.rope,
+        )
+        if chosen.sampling.temperature:
+            seeds = torch.randint(2**62, (len(requests),), device="cpu").tolist()
+            for request, seed in zip(requests, seeds, strict=True):
+                request.seed = seed
+        furthest = int(prompt.positions.max())
+        for request in requests:
+            request.rope_lead = furthest + 1 - request.prompt_length
+        if engine.view.has_adapters:
+            for request, name in zip(requests, self._adapter_names(len(requests)), strict=True):
+                request.adapter = name
+        return requests
+
+    def _adapter_names(self, rows: int) -> list[str | None]:
+        if private.has_offset_adapter(self.model):
+            raise NeedsTransformersLoop("an adapter that starts at an offset in each row (aLoRA)")
+        names = private.adapter_names(self.model)
+        if names is None:
+            return [None] * rows
+        repeats = self.config.num_return_sequences or 1
+        if len(names) not in (rows, rows // repeats):
+            raise ValueError(f"adapter_names must have one name for each of {rows // repeats} rows, got {len(names)}")
+        return [name for name in names for _ in range(rows // len(names))]
+
+    def _check_batch_cache(
+        self, cache: BatchCache, prompt: PaddedPrompt, requests: list[Request], spec: ModelSpec
+    ) -> None:
+        name = type(cache).__name__
+        cache_windows = [layer.window for layer in cache._store.layers]
+        model_windows = [layer.window for layer in spec.layers]
+        if cache.config is self.model.config.get_text_config(decoder=True) and cache_windows != model_windows:
+            refuse(
+                f"{name} with {self.model.config.model_type}, whose layers do not attend once each, as its config says"
+            )
+        if len(cache_windows) != len(model_windows):
+            raise ValueError(
+                f"this {name} was made for {len(cache_windows)} layers, and the model has {len(model_windows)}: "
+                "make it from this model's config"
+            )
+        if cache_windows != model_windows:
+            raise ValueError(f"this {name} was made for other sliding windows: make it from this model's config")
+        if self.settings.speculation.drafts and isinstance(cache, CompressedCache):
+            refuse("speculation with CompressedCache, which cannot take rejected drafts back", "Leave the drafts out")
+        if not prompt.real[:, -1].all():
+            refuse(f"padding on the right with {name}", 'Use padding_side="left"')
+        if len({request.adapter for request in requests}) > 1:
+            refuse(f"adapter_names that differ between rows, with {name}", "Make one call for each adapter")
+
+
+def _take_cache(arguments: dict[str, Any]) -> tuple[str, Any]:
+    """The caller's cache, if any, and the keyword that this release of transformers has for it."""
+    caches = {name: arguments.pop(name, None) for name in prompts.CACHE_NAMES}
+    for name, cache in caches.items():
+        if isinstance(cache, BatchCache | PagedCache) or private.is_callers_cache(cache):
+            return name, cache
+    return "cache", None
+
+
+def _check_gaps(prompt: PaddedPrompt, spec: ModelSpec) -> None:
+    """transformers counts padding towards a sliding window, and our pages hold none."""
+    if any(layer.window for layer in spec.layers):
+        starts = (prompt.real[:, 1:] & ~prompt.real[:, :-1]).sum(1) + prompt.real[:, 0]
+        if (starts > 1).any():
+            raise NeedsTransformersLoop("padding in the middle of a row, on a model with a sliding window")
+
+
+def _check_assistant_tokenizer(tokenizer: Any, assistant_tokenizer: Any) -> None:
+    if tokenizer is not None and assistant_tokenizer is not None:
+        own, other = tokenizer.get_vocab(), assistant_tokenizer.get_vocab()
+        if any(own.get(token, index) != index for token, index in other.items()):
+            refuse("an assistant_model with another tokenizer", "Use an assistant from the model's own family")

@@ -1,31 +1,37 @@
-"""Reads a generation config, and refuses by name whatever the loop lacks."""
+"""Reads a generation config. Each of its fields is honoured, or is refused by name."""
 
 import numbers
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from transformers import EosTokenCriteria, MaxLengthCriteria
+from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
+
+from ..._engine.request import SamplingOptions
+from ..._models import private
+from ..._models.errors import refuse
 
 PREFILL_CHUNK = 8192
 MAX_DRAFTS = 255  # of `verify`
+LONGEST = 2**62
 # transformers fills in the first, for drafts that end when the assistant is unsure. Ours have a fixed length.
-THEIR_ASSISTANT_TOKENS, ASSISTANT_TOKENS = 20, 5
+THEIR_ASSISTANT_TOKENS = 20
+ASSISTANT_TOKENS = 5
 
-# Options that the loop lacks, each with the values besides None that turn it off.
-LACKING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "bad_words_ids", "sequence_bias"), ()),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), ([],)),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ()),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "compile_config", "cache_config"), ()),
-    **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight", "speculation_type", "max_cache_len"), ()),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), (0,)),
-    **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty"), (1,)),
-    **dict.fromkeys(("output_scores", "output_logits", "output_attentions", "output_hidden_states"), (False,)),
-    **dict.fromkeys(("use_mtp", "token_healing", "remove_invalid_values", "renormalize_logits"), (False,)),
-    "use_cache": (True,),
-    "cache_implementation": ("dynamic",),
-}
-LACKING_IN_SAMPLING = {"typical_p": (1,), "epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": ()}
-LACKING_WITH_ASSISTANT = {"num_assistant_tokens_schedule": ("constant",), "assistant_confidence_threshold": (0, 0.4)}
+# The fields that this file reads, that reach us as a processor or a criterion, or that matter only to a refused mode.
+HONOURED = frozenset(
+    """max_length max_new_tokens min_length min_new_tokens max_time stop_strings do_sample temperature top_k top_p min_p
+    top_h typical_p epsilon_cutoff eta_cutoff repetition_penalty encoder_repetition_penalty no_repeat_ngram_size
+    encoder_no_repeat_ngram_size bad_words_ids sequence_bias suppress_tokens begin_suppress_tokens forced_bos_token_id
+    forced_eos_token_id exponential_decay_length_penalty remove_invalid_values renormalize_logits guidance_scale
+    watermarking_config token_healing num_return_sequences output_scores output_logits return_dict_in_generate
+    pad_token_id bos_token_id eos_token_id decoder_start_token_id prompt_lookup_num_tokens max_matching_ngram_size
+    num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind
+    target_lookbehind prefill_chunk_size disable_compile early_stopping length_penalty diversity_penalty
+    num_beam_groups low_memory continuous_batching_config transformers_version""".split()
+)
+# Any other field must be None, False, or this.
+NEUTRAL = {"num_beams": 1, "use_cache": True, "cache_implementation": "dynamic", "penalty_alpha": 0}
+NEUTRAL_WITH_ASSISTANT = {"num_assistant_tokens_schedule": ("constant",), "assistant_confidence_threshold": (0, 0.4)}
+OTHER_FIELDS = sorted(name for name in vars(GenerationConfig()) if name not in HONOURED and not name.startswith("_"))
 
 # The processors whose work the sampler does: the option that makes each, and where it keeps that option's value.
 REPLACED = {
@@ -37,6 +43,7 @@ REPLACED = {
     "TopPLogitsWarper": ("top_p", "top_p"),
     "MinPLogitsWarper": ("min_p", "min_p"),
 }
+FILTERS = "temperature", "top_k", "top_p", "min_p"
 # Those that a config with an empty list makes, and where they keep it.
 SUPPRESSING = {
     "SuppressTokensLogitsProcessor": "suppress_tokens",
@@ -44,86 +51,111 @@ SUPPRESSING = {
 }
 
 
+class Speculation(NamedTuple):
+    drafts: int = 0  # for each row and step
+    ngram: int = 2
+    assistant: Any = None
+
+
 class Settings(NamedTuple):
-    sampler: dict[str, Any]  # options of `sample` and `verify`
+    sampling: SamplingOptions
+    processors: Any  # transformers' own list, where it must run or its scores are wanted. Otherwise None
     max_new: int
     min_new: int
-    too_early: list[int]  # tokens that may not be among the first `min_new`
+    early_stops: list[int]  # tokens that may not be among the first `min_new`
     eos: list[int]
     pad: int | None  # what follows a row's end. None if no token ends a row: all then run until all have stopped
     criteria: list[Any]  # the stopping criteria that the fields above do not cover
-    drafts: int  # for each row and step; 0 without speculation
-    ngram: int
+    speculation: Speculation
     chunk: int
 
 
-def refuse(what: str) -> NoReturn:
-    raise NotImplementedError(f"infer-ops' generate does not support {what}")
-
-
-def read(config: Any, processors: list[Any], criteria: list[Any], width: int, assistant: Any) -> Settings:
+def read(config: Any, processors: Any, criteria: list[Any], width: int, assistant: Any) -> Settings:
     """`width` is the prompt's, padding included, which transformers' lengths count."""
-    _refuse_options(config, assistant)
-    _refuse_processors(config, processors)
-    names = ["repetition_penalty", *(("temperature", "top_k", "top_p", "min_p") if config.do_sample else ())]
-    given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+    _refuse_other_modes(config, assistant)
     max_length = min(each.max_length for each in criteria if isinstance(each, MaxLengthCriteria))
-    eos = [token for each in criteria if type(each) is EosTokenCriteria for token in _ids(each.eos_token_id)]
+    if not isinstance(max_length, numbers.Integral):
+        name = "max_length" if config.max_new_tokens is None else "max_new_tokens"
+        raise TypeError(f"{name} must be an integer, got {getattr(config, name)!r}")
+    eos = [
+        token for each in criteria if type(each) is EosTokenCriteria for token in each.eos_token_id.flatten().tolist()
+    ]
+    early_stops, pad = private.special_tokens(config)
+    speculation = read_speculation(config, assistant)
+
+    wants_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
+    if wants_scores or not _sampler_does_all(config, processors):
+        # A processor sees one token at a time, so no draft is made.
+        sampling = SamplingOptions(temperature=1.0 if config.do_sample else 0.0)
+        speculation = Speculation()
+    else:
+        sampling = _sampling_options(config)
+        processors = None
     return Settings(
-        sampler={"temperature": float(bool(config.do_sample)), "repetition_penalty": 1.0} | given,
-        max_new=max(min(max_length, 2**62) - width, 1),
-        min_new=max(min(config.min_length or 0, 2**62) - width, 0),
-        too_early=_ids(config._eos_token_tensor),
+        sampling=sampling,
+        processors=processors,
+        max_new=max(min(int(max_length), LONGEST) - width, 1),
+        min_new=max(min(config.min_length or 0, LONGEST) - width, 0),
+        early_stops=early_stops,
         eos=eos,
-        pad=[*_ids(config._pad_token_tensor), *eos][0] if eos else None,
+        pad=[*pad, *eos][0] if eos else None,
         criteria=[each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)],
-        drafts=_drafts(config, assistant),
-        ngram=_count("max_matching_ngram_size", config.max_matching_ngram_size, 2),
-        chunk=_count("prefill_chunk_size", config.prefill_chunk_size, PREFILL_CHUNK),
+        speculation=speculation,
+        chunk=count("prefill_chunk_size", config.prefill_chunk_size, PREFILL_CHUNK),
     )
 
 
-def _refuse_options(config: Any, assistant: Any) -> None:
-    if (config.num_beams or 1) > 1:
-        refuse(f"beam search (num_beams={config.num_beams})")
-    lacking = LACKING | (LACKING_IN_SAMPLING if config.do_sample else {})
-    for name, off in (lacking | (LACKING_WITH_ASSISTANT if assistant is not None else {})).items():
-        if (value := getattr(config, name, None)) is not None and value not in off:
-            refuse(f"{name}={value!r}")
-
-
-def _refuse_processors(config: Any, processors: list[Any]) -> None:
-    """The caller's own come mixed with those that transformers made from the config."""
-    remaining = dict(REPLACED)
-    for processor in processors:
-        name = getattr(processor, "__name__", type(processor).__name__)
-        if name in SUPPRESSING and not getattr(processor, SUPPRESSING[name]).numel():
-            continue
-        if name == "PrefixConstrainedLogitsProcessor":
-            refuse("prefix_allowed_tokens_fn")
-        option, attribute = remaining.pop(name, ("", ""))
-        if not option or getattr(processor, attribute) != getattr(config, option):
-            refuse(f"a logits_processor ({name}): it samples as the generation config says")
-
-
-def _drafts(config: Any, assistant: Any) -> int:
+def read_speculation(config: Any, assistant: Any) -> Speculation:
+    ngram = count("max_matching_ngram_size", config.max_matching_ngram_size, 2)
     if assistant is None:
-        return _count("prompt_lookup_num_tokens", config.prompt_lookup_num_tokens, 0, MAX_DRAFTS)
+        return Speculation(count("prompt_lookup_num_tokens", config.prompt_lookup_num_tokens, 0, MAX_DRAFTS), ngram)
     if config.prompt_lookup_num_tokens is not None:
-        refuse("prompt_lookup_num_tokens together with assistant_model")
-    count = config.num_assistant_tokens
-    if count in (None, THEIR_ASSISTANT_TOKENS):
-        count = assistant.generation_config.num_assistant_tokens
-    return _count("num_assistant_tokens", count, ASSISTANT_TOKENS, MAX_DRAFTS)
+        refuse("prompt_lookup_num_tokens together with assistant_model", "Pass one of them")
+    drafts = config.num_assistant_tokens
+    if drafts in (None, THEIR_ASSISTANT_TOKENS):
+        drafts = assistant.generation_config.num_assistant_tokens
+    return Speculation(count("num_assistant_tokens", drafts, ASSISTANT_TOKENS, MAX_DRAFTS), ngram, assistant)
 
 
-def _count(name: str, value: Any, default: int, most: int | None = None) -> int:
+def count(name: str, value: Any, default: int, most: int | None = None) -> int:
     if value is None:
         return default
     if not isinstance(value, numbers.Integral) or int(value) < 1 or (most is not None and int(value) > most):
-        raise ValueError(f"{name} must be an integer {f'from 1 to {most}' if most else 'of 1 or more'}, got {value!r}")
+        allowed = f"from 1 to {most}" if most else "of 1 or more"
+        raise ValueError(f"{name} must be an integer {allowed}, got {value!r}")
     return int(value)
 
 
-def _ids(tokens: Any) -> list[int]:
-    return [] if tokens is None else tokens.flatten().tolist()
+def _refuse_other_modes(config: Any, assistant: Any) -> None:
+    for name in OTHER_FIELDS:
+        value = getattr(config, name, None)
+        if value is not None and value != NEUTRAL.get(name, False):
+            if name == "use_cache":
+                refuse("use_cache=False", "Pass use_cache=True")
+            refuse(f"beam search (num_beams={value})" if name == "num_beams" else f"{name}={value!r}")
+    if assistant is not None:
+        for name, neutral in NEUTRAL_WITH_ASSISTANT.items():
+            value = getattr(config, name, None)
+            if value is not None and value not in neutral:
+                refuse(f"{name}={value!r}", "Leave it out: drafts have a fixed length here")
+
+
+def _sampling_options(config: Any) -> SamplingOptions:
+    names = ["repetition_penalty", *FILTERS] if config.do_sample else ["repetition_penalty"]
+    given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+    return SamplingOptions(temperature=1.0 if config.do_sample else 0.0)._replace(**given)
+
+
+def _sampler_does_all(config: Any, processors: list[Any]) -> bool:
+    """The caller's own come mixed with those that transformers made from the config."""
+    remaining = dict(REPLACED)
+    for processor in processors:
+        name = type(processor).__name__
+        if name in SUPPRESSING and not getattr(processor, SUPPRESSING[name]).numel():
+            continue
+        if name not in remaining or not type(processor).__module__.startswith("transformers."):
+            return False
+        option, attribute = remaining.pop(name)
+        if getattr(processor, attribute) != getattr(config, option) or (option in FILTERS and not config.do_sample):
+            return False
+    return True

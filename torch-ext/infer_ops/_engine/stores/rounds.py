@@ -1,4 +1,4 @@
-"""Cuts a forward pass at the points where a row's cache fills up.
+"""Cuts a forward pass at the points where a row's compressed cache fills up.
 
 Those depend only on how many real tokens the row has had, so neither its batch nor the sizes of the calls matter.
 """
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._visibility import Visibility
+from .visibility import Visibility
 
 
 class Round(NamedTuple):
@@ -17,10 +17,10 @@ class Round(NamedTuple):
     tokens: slice | Tensor  # where those tokens are; as [B, width], they are aligned right, after entries of -1
 
 
-def real_tokens(seen: Visibility, tokens: int, keys: int, name: str) -> Tensor | None:
+def real_tokens(seen: Visibility, tokens: int, keys: int) -> Tensor | None:
     """`[B, tokens]`, False for padding among the last `tokens` of `keys`."""
     if not seen.causal or (seen.window is not None and seen.window < keys):
-        raise NotImplementedError(f"{name} serves causal attention, with padding as its only mask")
+        raise NotImplementedError("CompressedCache serves causal attention, with padding as its only mask")
     if seen.mask is not None:
         return seen.mask[:, 0, 0, keys - tokens :]
     if seen.kv_starts is None or seen.kv_ends is None:
@@ -31,19 +31,24 @@ def real_tokens(seen: Visibility, tokens: int, keys: int, name: str) -> Tensor |
 
 def plan(real: Tensor | None, tokens: int, before: list[int], budget: int, chunk: int) -> list[Round]:
     """`before` counts each row's real tokens so far. A row is full at `budget` plus any number of chunks."""
-    totals = [tokens] * len(before) if real is None else real.sum(1).tolist()
-    order = None if real is None else real.to(torch.int8).argsort(dim=1, descending=True, stable=True)
-    unpadded, done, rounds = all(total == tokens for total in totals), [0] * len(before), []
+    totals = [tokens] * len(before)
+    order = None
+    if real is not None:
+        totals = real.sum(1).tolist()
+        order = real.to(torch.int8).argsort(dim=1, descending=True, stable=True)
+    is_unpadded = all(total == tokens for total in totals)
+
+    rounds = []
+    done = [0] * len(before)
     while done != totals:
-        counts = [sum(pair) for pair in zip(before, done, strict=True)]
-        room = [budget + chunk - count if count < budget else chunk - (count - budget) % chunk for count in counts]
-        counts = [min(free, total - taken) for free, total, taken in zip(room, totals, done, strict=True)]
-        full = [row for row, (count, free) in enumerate(zip(counts, room, strict=True)) if count == free]
-        if unpadded and len(set(counts)) == len(set(done)) == 1:
+        rooms = [_room(earlier + taken, budget, chunk) for earlier, taken in zip(before, done, strict=True)]
+        counts = [min(room, total - taken) for room, total, taken in zip(rooms, totals, done, strict=True)]
+        full = [row for row, room in enumerate(rooms) if counts[row] == room]
+        if is_unpadded and len(set(counts)) == len(set(done)) == 1:
             rounds.append(Round(counts, full, slice(done[0], done[0] + counts[0])))
         else:
             rounds.append(Round(counts, full, _aligned_right(order, done, counts)))
-        done = [sum(pair) for pair in zip(done, counts, strict=True)]
+        done = [taken + count for taken, count in zip(done, counts, strict=True)]
     return rounds
 
 
@@ -55,9 +60,18 @@ def select(each: Round, rows: int, device: torch.device) -> tuple[Any, Tensor | 
     return (torch.arange(rows, device=device)[:, None], tokens), tokens >= 0
 
 
+def _room(seen: int, budget: int, chunk: int) -> int:
+    """The tokens that a row takes before its next eviction."""
+    if seen < budget:
+        return budget + chunk - seen
+    return chunk - (seen - budget) % chunk
+
+
 def _aligned_right(order: Tensor | None, done: list[int], counts: list[int]) -> Tensor:
     """`order` lists each row's real tokens first."""
-    first, count = (torch.tensor(x, device="cpu" if order is None else order.device)[:, None] for x in (done, counts))
-    rank = torch.arange(-max(counts), 0, device=first.device) + count
-    place = first + rank if order is None else order.gather(1, (first + rank).clamp_min(0))
+    device = "cpu" if order is None else order.device
+    rank = torch.arange(-max(counts), 0, device=device) + torch.tensor(counts, device=device)[:, None]
+    place = torch.tensor(done, device=device)[:, None] + rank
+    if order is not None:
+        place = order.gather(1, place.clamp_min(0))
     return place.masked_fill(rank < 0, -1)

@@ -1,0 +1,139 @@
+"""`cache.save` and `hf.load_cache`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import models
+from generation import batch_of, run, text
+from models import CACHE
+
+BEST = "cuda" if torch.cuda.is_available() else "cpu"
+KINDS = "PagedCache", "OffloadedCache", "CompressedCache"
+ROWS = [text(150), text(141, seed=1)]
+RELEASED = Path(__file__).with_name("saved_caches")
+
+
+def make_cache(ops, kind, config):
+    if kind == "CompressedCache":
+        return ops.hf.CompressedCache(config, 24, ops.SnapKVPress(window_size=2), chunk_size=10, adaptive=True)
+    return getattr(ops.hf, kind)(config, budget=2**24 if kind == "PagedCache" else 2**15)
+
+
+def filled(ops, kind, model, rows=ROWS):
+    cache = make_cache(ops, kind, model.config)
+    run(ops, model, batch_of(rows, model.device), max_new_tokens=1, **{CACHE: cache})
+    return cache
+
+
+def continued(ops, model, cache, rows=ROWS):
+    inputs = batch_of([row + text(15, seed=2) for row in rows], model.device)
+    return torch.stack(run(ops, model, inputs, max_new_tokens=4, output_logits=True, **{CACHE: cache}).logits)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_loaded_cache_continues_like_the_original(ops, kind, family, tmp_path, passes):
+    model = models.tiny(family, BEST)
+    cache = filled(ops, kind, model)
+    cache.save(tmp_path / "notes é.safetensors")
+    loaded = ops.hf.load_cache(str(tmp_path / "notes é.safetensors"), model.config)
+    assert type(loaded) is type(cache) and len(list(tmp_path.iterdir())) == 1
+    expected = continued(ops, model, cache)
+    passes.clear()
+    torch.testing.assert_close(continued(ops, models.tiny(family, BEST), loaded), expected, rtol=1e-4, atol=1e-4)
+    assert passes[0] == [15, 15]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_is_little_more_than_its_keys_and_values(ops, kind, tmp_path):
+    model = models.tiny("llama", "cpu", head_dim=128)
+    cache = filled(ops, kind, model, [text(154)])
+    cache.save(tmp_path / "cache")
+    tokens = 24 if kind == "CompressedCache" else 154
+    queries = 2 * 2 * 4 * 128 * 4 if kind == "CompressedCache" else 0  # the press's window, which it needs too
+    assert 1 <= ((tmp_path / "cache").stat().st_size - queries) / (tokens * 2 * 2 * 2 * 128 * 4) <= 1.05
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_empty_cache(ops, kind, tmp_path):
+    model = models.tiny("llama", "cpu")
+    make_cache(ops, kind, model.config).save(tmp_path / "cache")
+    loaded = ops.hf.load_cache(tmp_path / "cache", model.config)
+    assert torch.equal(continued(ops, model, loaded), continued(ops, model, make_cache(ops, kind, model.config)))
+
+
+def test_bad_files_are_refused_by_name(ops, tmp_path):
+    model = models.tiny("llama", "cpu")
+    path = tmp_path / "cache"
+    filled(ops, "PagedCache", model).save(path)
+    whole = path.read_bytes()
+    with pytest.raises(ValueError, match="another model shape: its kv_heads is 2, and this config's is 4"):
+        ops.hf.load_cache(path, models.tiny("llama", "cpu", num_key_value_heads=4).config)
+    for size in 0, 5, 200, len(whole) - 1:
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="cache is truncated"):
+            ops.hf.load_cache(path, model.config)
+    for metadata, message in (None, "not a cache that infer-ops"), ({"version": 99}, "format version 99"):
+        safetensors.torch.save_file({}, path, metadata and {"infer-ops cache": json.dumps(metadata)})
+        with pytest.raises(ValueError, match=message):
+            ops.hf.load_cache(path, model.config)
+    with pytest.raises(FileNotFoundError, match="missing"):
+        ops.hf.load_cache(tmp_path / "missing", model.config)
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        ops.hf.PagedCache(model.config).save(tmp_path / "missing" / "cache")
+
+
+def test_a_failed_save_leaves_the_earlier_file(ops, tmp_path, monkeypatch):
+    def fail_midway(tensors, path, metadata):
+        Path(path).write_bytes(b"half")
+        raise OSError("no space left")
+
+    (tmp_path / "cache").write_bytes(b"earlier")
+    monkeypatch.setattr(safetensors.torch, "save_file", fail_midway)
+    with pytest.raises(OSError, match="no space left"):
+        filled(ops, "OffloadedCache", models.tiny("llama", "cpu")).save(tmp_path / "cache")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_pages_from_other_weights_are_not_used(ops, tmp_path):
+    model = models.tiny("llama", "cpu")
+    filled(ops, "PagedCache", model).save(tmp_path / "cache")
+    model.model.layers[0].self_attn.k_proj.weight.data.neg_()
+    with pytest.warns(UserWarning, match="saved from other weights"):
+        logits = continued(ops, model, ops.hf.load_cache(tmp_path / "cache", model.config))
+    torch.testing.assert_close(logits, continued(ops, model, None), rtol=1e-4, atol=1e-4)
+
+
+def test_a_press_of_the_callers_own_must_be_given_again(ops, tmp_path):
+    class OwnPress(ops.KnormPress):
+        pass
+
+    config = models.tiny("llama", "cpu").config
+    ops.hf.CompressedCache(config, 24, OwnPress()).save(tmp_path / "cache")
+    with pytest.raises(ValueError, match="OwnPress: pass one as press="):
+        ops.hf.load_cache(tmp_path / "cache", config)
+    assert isinstance(ops.hf.load_cache(tmp_path / "cache", config, press=OwnPress()), ops.hf.CompressedCache)
+
+
+def released_model():
+    """Its weights and its prompt come from formulas, so that they are the same under any release of torch."""
+    model = models.tiny("gemma2", "cpu", head_dim=8)
+    for number, weight in enumerate(model.parameters()):
+        weight.copy_((torch.arange(weight.numel()) ** 2 * (2 * number + 3) % 101 - 50).view_as(weight) / 128)
+    return model, [[1 + index**2 % 61 for index in range(40)]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("error:this PagedCache was saved")
+def test_files_of_format_version_1_still_open(ops, kind, passes):
+    """Never write these files again: they stand for those that users have kept."""
+    model, rows = released_model()
+    logits = continued(ops, model, ops.hf.load_cache(RELEASED / f"{kind}-1.safetensors", model.config), rows)
+    assert passes[0] == [15]
+    torch.testing.assert_close(
+        logits, continued(ops, model, make_cache(ops, kind, model.config), rows), rtol=1e-4, atol=1e-4
+    )

@@ -1,0 +1,83 @@
+"""What a type's tiny config needs beyond the sizes that `tiny.py` sets for all. A part of a config has its own entry.
+
+Some entries make a type buildable. Others turn on what its released checkpoints use and its default config does not.
+"""
+
+SLIDING_AND_FULL = ["sliding_attention", "full_attention"]
+MAMBA = {"mamba_n_heads": 8}
+EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1}
+SHARED_KV = {"num_hidden_layers": 4, "layer_types": SLIDING_AND_FULL * 2, "num_kv_shared_layers": 2}
+MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+IMAGE_VOCABULARY = {"<image>": 95, "<|extra_200|>": 94, "<|visual token 000000|>": 93, "IMGIMGAZ": 92}
+DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+
+OVERRIDES = {
+    "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2},
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "blt": {"encoder_hash_byte_group_vocab": 100},
+    "chameleon": {"vocabulary_map": IMAGE_VOCABULARY},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": DEFAULT_ROPE | {"mrope_section": [3, 3, 2]}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 2.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "dory": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp", "full_attention", "mlp"],
+        "n_input_layers": 2,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 2,
+    },
+    "dots1": EXPERTS,
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 16},
+    "emu3": {"vocabulary_map": IMAGE_VOCABULARY},
+    "ernie4_5_vl_moe_text": {
+        "moe_intermediate_size": [32, 32],
+        "rope_parameters": DEFAULT_ROPE | {"mrope_section": [3, 3, 2]},
+    },
+    "esm": {"pad_token_id": 1},
+    "esmc": {"num_key_value_heads": 4},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
+    "florence_vision": {"embed_dim": [16, 16, 16, 16], "num_heads": [2, 2, 2, 2], "num_groups": [2, 2, 2, 2]},
+    "gemma2": {"attn_logit_softcapping": 1.0},
+    "gemma3n_text": SHARED_KV | {"intermediate_size": 32, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma4_text": SHARED_KV,
+    "glm5_next_text": {"index_kpool": 4},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
+    "hy_v4_vl_text": {"rope_parameters": DEFAULT_ROPE | {"mrope_section": [2, 1, 1]}},
+    "janus_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "num_embeddings": 16},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "kolibri1_1": {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "indexed_attention"],
+        "index_layers": [1],
+        "kv_source_layers": [0, 1],
+        "index_num_heads": 2,
+        "index_compression": 2,
+    },
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "mistral4": {"head_dim": 16},
+    "molmo2": MOLMO,
+    "molmo3": MOLMO,
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "layer_types": SLIDING_AND_FULL},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 94},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 94},
+    "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 2},
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "reformer": {"axial_pos_embds": False, "attention_head_size": 16, "attn_layers": ["local", "local"]},
+    "step3p5": {"sliding_window": 5},
+    "swin": {"embed_dim": 24, "depths": [2, 1], "num_heads": [2, 2], "image_size": 32, "window_size": 4},
+    "unlimited_ocr_text": {"num_key_value_heads": 4},
+    "xlstm": {"qk_dim_factor": 1.0, "num_blocks": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+        "attention_hidden_size": 128,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}

@@ -1,0 +1,85 @@
+"""Lays the works of a step out as arrays. Steps that a graph may replay are padded to a few sizes, called buckets."""
+
+import numpy as np
+import torch
+
+from .._runtime.sizes import ceil_div, power_of_two
+from .request import NO_TOKEN, Variant
+from .step import Plan, Work
+from .stores import tables
+from .stores.paged import PagedStore
+
+MAX_CAPTURED_TOKENS = 1024  # a longer prefill takes so long that the host's time no longer shows
+NARROWEST_TABLE = 8
+
+
+def bucket(count: int) -> int:
+    """The least of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on that holds `count`."""
+    power = power_of_two(count)
+    return power * 3 // 4 if power * 3 // 4 >= max(count, 1) else power
+
+
+def decode_plan(works: list[Work], variant: Variant, store: PagedStore, width: int, pads: bool) -> Plan:
+    """Each row has its last token and then its drafts. A row with fewer drafts repeats its last position."""
+    rows = bucket(len(works)) if pads else len(works)
+    tokens = np.zeros((rows, width), np.int64)
+    positions = np.zeros((rows, width), np.int64)
+    pending = []
+    for row, (request, start, _, drafts) in enumerate(works):
+        if request.pending:
+            pending.append((row * width, request))
+        else:
+            tokens[row, 0] = request.tokens[start]
+        positions[row] = request.position(start)
+        if drafts:
+            tokens[row, 1 : 1 + len(drafts)] = drafts
+            positions[row] += np.arange(width).clip(max=len(drafts))
+    arrays = {"tokens": tokens, "positions": positions}
+    arrays |= tables.for_decode(store, works, rows, width, _table_width(works, store, width))
+    return Plan(works, variant, True, arrays, sampled=works, may_capture=pads, pending=pending)
+
+
+def prefill_plan(works: list[Work], variant: Variant, store: PagedStore, pads: bool) -> Plan:
+    """The works follow each other in one row. Either all of them read embeddings, or none does."""
+    ends = np.cumsum([work.end - work.start for work in works])
+    total = int(ends[-1])
+    has_embeds = reads_embeds(works[0])
+    pads = pads and total <= MAX_CAPTURED_TOKENS and not has_embeds
+    rows = bucket(len(works)) if pads else len(works)
+    width = bucket(max(total, 16)) if pads else total
+
+    tokens = np.zeros((1, width), np.int64)
+    positions = np.zeros((1, width), np.int64)
+    sampled = []
+    keep = []
+    pending = []
+    for work, end in zip(works, ends.tolist(), strict=True):
+        request = work.request
+        columns = slice(end - (work.end - work.start), end)
+        tokens[0, columns] = request.tokens[work.start : work.end]
+        positions[0, columns] = request.positions(work.start, work.end)
+        if work.end == len(request.tokens):
+            sampled.append(work)
+            keep.append(end - 1)
+            if request.pending:
+                pending.append((end - 1, request))
+    tokens[tokens == NO_TOKEN] = 0
+    if pads:
+        keep += [0] * (rows - len(keep))
+
+    arrays = {"tokens": tokens, "positions": positions, "keep": np.array(keep, np.int64)}
+    arrays |= tables.for_prefill(store, works, rows, width, _table_width(works, store, 0))
+    plan = Plan(works, variant, False, arrays, sampled, may_capture=pads, pending=pending)
+    if has_embeds:
+        parts = [request.embeds[start:end] for request, start, end, _ in works if request.embeds is not None]
+        plan.embeds = torch.cat(parts)[None]
+    return plan
+
+
+def reads_embeds(work: Work) -> bool:
+    return work.request.embeds is not None and work.start < work.request.prompt_length
+
+
+def _table_width(works: list[Work], store: PagedStore, more_tokens: int) -> int:
+    longest = max(work.end for work in works) + more_tokens
+    return bucket(max(ceil_div(longest, store.page_size), NARROWEST_TABLE))

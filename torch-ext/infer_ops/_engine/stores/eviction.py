@@ -1,0 +1,79 @@
+"""Decides what a full row of a compressed cache keeps."""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..._compress.call import selection
+from ..._compress.op import SELECT
+from .base import Scoring
+from .head_pages import HeadPages
+
+LEAST_SHARE = 0.2  # of the budget, that every head keeps when heads share theirs
+
+
+class Scorer(Protocol):
+    @property
+    def recent_queries(self) -> int:
+        """How many of the latest queries it reads."""
+
+    def score(self, module: Any, k: Tensor, v: Tensor, queries: Tensor | None, scoring: Scoring) -> Tensor:
+        """From `[1, heads, tokens, dim]` tensors to scores `[1, Hkv, n]`."""
+
+
+class Policy(NamedTuple):
+    scorer: Scorer
+    budget: int
+    chunk: int
+    adaptive: bool
+    protect_first: int
+    protect_last: int
+
+    @property
+    def protection(self) -> dict[str, int]:
+        return {"protect_first": self.protect_first, "protect_last": self.protect_last}
+
+
+def choose(
+    policy: Policy, pages: HeadPages, row: int, module: Any, queries: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, list[int]]:
+    """The scores `[Hkv, n]` of a row's tokens, and how many each head keeps. `queries [n, H, D]` are its latest."""
+
+    def score(heads: slice, length: int) -> Tensor:
+        own_queries = None
+        if queries is not None:
+            own_queries = queries.transpose(0, 1).unflatten(0, (pages.heads, -1))[heads].flatten(0, 1)[None]
+        own_scoring = scoring
+        if scoring.sinks is not None:
+            own_scoring = scoring._replace(sinks=scoring.sinks.view(pages.heads, -1)[heads].flatten())
+        k, v = pages.read(row, heads, length)
+        return policy.scorer.score(module, k, v, own_queries, own_scoring)[0]
+
+    if not policy.adaptive:
+        return score(slice(None), policy.budget + policy.chunk), [policy.budget] * pages.heads
+    lengths = pages.lengths[row, :, 0]
+    by_head = [score(slice(head, head + 1), length)[0] for head, length in enumerate(lengths.tolist())]
+    scores = torch.nn.utils.rnn.pad_sequence(by_head, batch_first=True)
+    return scores, _share_out(policy, scores, lengths)
+
+
+def _share_out(policy: Policy, scores: Tensor, lengths: Tensor) -> list[int]:
+    """Each head gets its least share, and the rest go to the best scores of all heads."""
+    heads, width = scores.shape
+    least = max(math.ceil(LEAST_SHARE * policy.budget), policy.protect_first + policy.protect_last)
+    own = _best(scores[:, None], least, kv_lens=lengths, **policy.protection)[:, 0]
+    is_safe = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, own, True)
+    # NaN ranks last, so it stands for the keys that a head does not have.
+    is_present = torch.arange(width, device=scores.device) < lengths[:, None]
+    scores = torch.where(is_present, scores.nan_to_num(-math.inf, math.inf, -math.inf), math.nan)
+    # Ordered by position and then by head, so that ties spread evenly.
+    kept = _best(scores.T.reshape(1, 1, -1), heads * policy.budget, protected=is_safe.T.reshape(1, 1, -1))
+    return torch.bincount(kept.flatten() % heads).tolist()
+
+
+def _best(scores: Tensor, keep: int, **options: Any) -> Tensor:
+    call = selection(scores, keep, **options)
+    SELECT(call)
+    return call.positions.long()

@@ -1,0 +1,119 @@
+"""The attention and mask functions that a model's view calls. They hand each layer over to the current pass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from torch import Tensor
+from torch.nn import Module
+
+from .._engine.step import Step
+from .._engine.stores.base import Destination, Scoring, Store
+from ..kv_cache import write_kv
+from .attention_call import model_type
+from .errors import refuse
+from .patterns import recognise
+
+NAME = "infer_ops_generate"
+
+
+class WindowMask:
+    """Takes the place of a causal mask, since some models tell their attention of a sliding window in no other way."""
+
+    ndim = 4
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+
+    def to(self, *_: Any, **__: Any) -> "WindowMask":
+        return self
+
+    def __getitem__(self, index: Any) -> "WindowMask":
+        """Gemma 4 takes the rows of the queries whose logits it keeps. The view keeps all, or gives their indices."""
+        if index != (slice(None), slice(None), slice(0, None), slice(None)):
+            _refuse_edit()
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse_edit()
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        _refuse_edit()
+
+
+def _refuse_edit() -> NoReturn:
+    refuse("models that compute with their attention mask")
+
+
+class Pass(ABC):
+    """One forward pass. Layers are numbered in the order in which they attend."""
+
+    def __init__(self) -> None:
+        self.layers = 0
+
+    @abstractmethod
+    def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
+        """From `[B, heads, T, dim]` to `[B, T, heads, dim]`."""
+
+
+class StorePass(Pass):
+    def __init__(self, step: Step, store: Store) -> None:
+        super().__init__()
+        self.step = step
+        self.store = store
+
+    def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
+        scoring = Scoring(arguments.get("scaling"), arguments.get("softcap") or None, arguments.get("s_aux"))
+        # Under autocast, rotary embedding leaves the queries and keys in fp32.
+        q = q.transpose(1, 2).to(v.dtype)
+        k = k.transpose(1, 2).to(v.dtype)
+        v = v.transpose(1, 2)
+        destination = self.destination()
+        if destination is not None:
+            write_kv(k, v, *destination)
+        return self.attend_to_written(module, q, k, v, scoring)
+
+    def destination(self) -> Destination | None:
+        return self.store.destination(self.layers, self.step)
+
+    def attend_to_written(self, module: Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        """Takes `[B, T, heads, dim]`, once the keys and values are at their `destination`."""
+        out = self.store.attend(self.layers, q, k, v, self.step, scoring, module)
+        self.layers += 1
+        return out
+
+
+current: ContextVar[Pass] = ContextVar(NAME)  # not every model hands its keywords down to attention
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _describe_mask)
+
+
+def _attend(
+    module: Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
+) -> tuple[Tensor, None]:
+    return current.get().attend(module, query, key, value, attention_mask, arguments), None
+
+
+def _describe_mask(*, mask_function: Callable[..., Any], attention_mask: Any = None, **options: Any) -> WindowMask:
+    if isinstance(attention_mask, WindowMask):
+        return attention_mask
+    pattern = recognise(mask_function, options)
+    if pattern is None or not pattern.causal or pattern.sequence_ids is not None:
+        kind = getattr(options.get("config"), "model_type", "this model")
+        refuse(f"masks other than a causal one and a sliding window, as {kind} has")
+    return WindowMask(pattern.window)
+
+
+def window_of(module: Module, mask: Any) -> int | None:
+    if not isinstance(mask, WindowMask):
+        refuse(f"attention with a mask of its own, or none, as {model_type(module)} has")
+    return mask.window

@@ -1,0 +1,88 @@
+"""Runs a model on a few tokens to learn its layers, and to check what our loop assumes of it.
+
+The loop packs requests into one row, cuts them into chunks and keeps nothing but keys and values. That is right only if
+everything outside attention depends on a token and its position alone. So the probe repeats two tokens at two
+positions all over a batch, lets each token attend only to itself, and expects every repeat to give the same result.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .._engine.request import Variant
+from .._engine.step import Step
+from .._engine.stores.base import LayerSpec
+from .attention_call import read_scoring
+from .errors import ADVICE, FEATURE
+from .interface import Pass, window_of
+
+KEPT_COLUMNS = 4  # at each end, for logits
+
+
+class Attended(NamedTuple):
+    """One layer's call. The tensors are `[B, heads, T, dim]`."""
+
+    module: Module
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    window: int | None
+
+
+class ProbePass(Pass):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Attended] = []
+
+    def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
+        read_scoring(module, q, arguments, FEATURE, ADVICE)
+        self.calls.append(Attended(module, q, k, v, window_of(module, mask)))
+        self.layers += 1
+        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
+
+    def layer_specs(self, context: int) -> list[LayerSpec]:
+        """A window that the model's `context` cannot fill is none."""
+        specs: list[LayerSpec] = []
+        for index, call in enumerate(self.calls):
+            window = call.window if call.window is not None and call.window < context else None
+            sources = [
+                earlier
+                for earlier, other in enumerate(self.calls[:index])
+                if other.k is call.k and other.v is call.v and other.window == call.window
+            ]
+            source = sources[0] if sources else None
+            specs.append(LayerSpec(call.k.shape[1], call.k.shape[3], call.v.shape[3], call.v.dtype, window, source))
+        return specs
+
+
+def repeating_step(rows: int, width: int, vocabulary: int, device: torch.device) -> Step:
+    """Two tokens alternate, as on a chessboard. Each keeps its own position wherever it stands."""
+    columns = torch.arange(width, device=device)
+    is_second = (columns + torch.arange(rows, device=device)[:, None]) % 2
+    keep = columns[(columns < KEPT_COLUMNS) | (columns >= width - KEPT_COLUMNS)]
+    return Step({"tokens": vocabulary // 3 + is_second, "positions": 1 + is_second, "keep": keep}, Variant())
+
+
+def results_by_token(probe: ProbePass, step: Step, logits: Tensor) -> list[list[Tensor]]:
+    """For each of the two tokens, every result of every repeat of it, as `[repeats, ...]`."""
+    results = []
+    for position in 1, 2:
+        is_repeat = step.positions == position
+        own = [tensor.transpose(1, 2)[is_repeat] for call in probe.calls for tensor in (call.q, call.k, call.v)]
+        results.append([*own, logits[is_repeat[:, step.keep]]])
+    return results
+
+
+def are_alike(*runs: list[list[Tensor]]) -> bool:
+    """Whether each token gave the same results in all its repeats, over all these runs. This syncs."""
+    is_far = []
+    for by_run in zip(*runs, strict=True):
+        for parts in zip(*by_run, strict=True):
+            # Shapes that differ between runs may round differently.
+            tolerance = 1e-4 if parts[0].dtype == torch.float32 else 0.01
+            tolerance *= 1 if len(runs) == 1 else 10
+            repeats = torch.cat(parts).flatten(1).float().nan_to_num(0, 0, 0)
+            is_far.append(((repeats - repeats[0]).norm(dim=1) > tolerance * repeats[0].norm()).any())
+    return not torch.stack(is_far).any()

@@ -1,0 +1,172 @@
+"""The model view: a copy of the user's module tree that shares its weights, and attends through a store.
+
+The user's model and config are never changed, so other threads may use them meanwhile.
+"""
+
+import inspect
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine.request import RopeRule, Variant
+from .._engine.step import Step
+from .._engine.stores.base import LayerSpec, Store
+from . import interface, private, probe, rotary
+from .errors import ADVICE, FEATURE, NeedsTransformersLoop, refuse
+from .hooks import HookEdited, Hooks
+from .interface import Pass, StorePass
+from .layer_kinds import Kind, require_kinds, text_config
+from .tree import copy_tree
+
+ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.SHARED, Kind.STATELESS}
+OUTPUT_FLAGS = "output_attentions", "output_hidden_states", "output_router_logits"
+MOST_PROBED_ROWS = 16
+MOST_PROBED_TOKENS = 4096
+
+
+class ModelSpec(NamedTuple):
+    layers: list[LayerSpec]
+    vocabulary: int  # of the logits
+    context: int  # the positions that the model declares
+    rope: RopeRule
+
+
+def check_model(model: Any, device: torch.device) -> None:
+    """Refuses what can be told without running the model."""
+    config = text_config(model.config)
+    kind = model.config.model_type
+    if not model.config.is_encoder_decoder and private.has_own_attention(config):
+        refuse(f"{kind}, which does not attend through transformers' attention interface")
+    require_kinds(model.config, ALLOWED_KINDS, FEATURE, ADVICE)
+    if not getattr(config, "is_causal", True):
+        refuse(f"models that are not causal decoders ({kind})")
+    devices = {str(device), *(str(weight.device) for weight in model.parameters())}
+    if len(devices) > 1:
+        refuse(f"weights on more than one device ({', '.join(sorted(devices))})")
+
+
+class ModelView:
+    def __init__(self, model: Any) -> None:
+        self.device = model.device
+        check_model(model, self.device)
+        interface.register()
+        copies = copy_tree(model)
+        self.root: Any = copies[model]
+        self.kind = model.config.model_type
+        self.hooks = Hooks(copies)
+        self.batch_shape = 2, 8  # of the caller's prompt, which editing hooks are tried on
+        self._adapters = private.AdapterSwitch(copies.values())
+        self.has_adapters = self._adapters.exist
+        self._variant = Variant()
+        self._selects_logits = "logits_to_keep" in inspect.signature(self.root.forward).parameters
+        self._no_padding = torch.ones((), dtype=torch.bool, device=self.device)
+
+        for twin in copies.values():
+            self._set_config(getattr(twin, "config", None))
+        config = text_config(self.root.config)
+        rope = rotary.rope_rule(model, config)
+        if rope != RopeRule():
+            for twin in filter(rotary.is_rotary, copies.values()):
+                twin.forward = rotary.RotaryForLength(twin, rope, self._rope_length)
+        self.spec = self._find_spec(config, rope)
+
+    def __call__(self, step: Step, store: Store) -> Tensor:
+        """The logits `[B, kept, V]`."""
+        try:
+            return self._run(step, store)
+        except HookEdited:
+            self._check_editing_hooks()
+        try:
+            return self._run(step, store)
+        except IndexError as error:
+            raise NeedsTransformersLoop("a hook that counts on the rows or offsets of a padded batch") from error
+
+    def forward(self, step: Step, current: Pass) -> Tensor:
+        self._variant = step.variant
+        self._adapters.activate(step.variant.adapter)
+        arguments: dict[str, Any] = {"input_ids": step.tokens}
+        if step.embeds is not None:
+            arguments = {"inputs_embeds": step.embeds}
+        if self._selects_logits:
+            arguments["logits_to_keep"] = 0 if step.keep is None else step.keep
+        # Without a mask, transformers would search the positions for packed sequences, and sync.
+        arguments["attention_mask"] = self._no_padding.expand_as(step.tokens)
+
+        token = interface.current.set(current)
+        try:
+            logits = self.root(**arguments, position_ids=step.positions, use_cache=False, return_dict=True).logits
+        finally:
+            interface.current.reset(token)
+        if self._selects_logits or step.keep is None:
+            return logits
+        return logits[:, step.keep]
+
+    def _run(self, step: Step, store: Store) -> Tensor:
+        current = StorePass(step, store)
+        logits = self.forward(step, current)
+        if current.layers != len(self.spec.layers):
+            refuse(f"{self.kind}, whose layers do not attend the same way in each forward pass")
+        return logits
+
+    def _rope_length(self) -> int:
+        return self._variant.rope_length
+
+    def _set_config(self, config: Any) -> None:
+        from transformers import PreTrainedConfig
+
+        if isinstance(config, PreTrainedConfig) and private.attention_name(config) != interface.NAME:
+            for flag in OUTPUT_FLAGS:
+                if getattr(config, flag, False):
+                    setattr(config, flag, False)
+            private.set_attention_name(config, interface.NAME)
+            for name in config.sub_configs:
+                self._set_config(getattr(config, name, None))
+
+    def _probe(self, rows: int, width: int) -> tuple[probe.ProbePass, list[list[Tensor]]]:
+        vocabulary = getattr(text_config(self.root.config), "vocab_size", 0)
+        step = probe.repeating_step(rows, width, vocabulary, self.device)
+        current = probe.ProbePass()
+        logits = self.forward(step, current)
+        return current, probe.results_by_token(current, step, logits)
+
+    def _find_spec(self, config: Any, rope: RopeRule) -> ModelSpec:
+        self.hooks.are_muted = True
+        try:
+            probed, results = self._probe(2, 3)
+        except (NotImplementedError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            refuse(f"{self.kind}, which cannot run on text alone and without a cache of transformers' ({cause})")
+        finally:
+            self.hooks.are_muted = False
+
+        if not probed.calls:
+            refuse(f"{self.kind}, which does not attend through transformers' attention interface")
+        if not probe.are_alike(results):
+            if self.root.training:
+                refuse("dropout, or another random layer", "Call model.eval()")
+            refuse(f"{self.kind}, which mixes tokens outside attention, or takes no positions from position_ids")
+        context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        return ModelSpec(probed.layer_specs(context), results[0][-1].shape[1], context, rope)
+
+    def _check_editing_hooks(self) -> None:
+        """Raises unless they treat every token alike, in a prompt and in a decode step."""
+        rows = min(max(self.batch_shape[0], 2), MOST_PROBED_ROWS)
+        width = min(max(self.batch_shape[1], 3), MOST_PROBED_TOKENS // rows)
+        editors = set(self.hooks.editors)
+        self.hooks.editors.clear()
+        self.hooks.may_edit = True
+        try:
+            _, in_prompt = self._probe(rows, width)
+            _, in_step = self._probe(rows, 1)
+            is_tokenwise = (
+                probe.are_alike(in_prompt) and probe.are_alike(in_step) and probe.are_alike(in_prompt, in_step)
+            )
+        except (IndexError, RuntimeError):
+            is_tokenwise = False
+        if not is_tokenwise or not editors <= self.hooks.editors:
+            self.hooks.may_edit = False
+            raise NeedsTransformersLoop("a hook whose edit depends on a token's row or offset")

@@ -1,0 +1,93 @@
+"""The file that a cache is saved in: safetensors, with a header of JSON. docs/caches.md describes the format."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .._engine.stores.base import LayerSpec
+from .._models.layer_kinds import window_sizes
+
+HEADER_KEY = "infer-ops cache"
+FORMAT_VERSION = 1
+KINDS = "PagedCache", "OffloadedCache", "CompressedCache"
+
+
+class Saved(NamedTuple):
+    kind: str
+    settings: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def write(path: Any, cache_class: type, config: Any, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    kind = next(base.__name__ for base in cache_class.__mro__ if base.__name__ in KINDS)
+    header = {"version": FORMAT_VERSION, "kind": kind, "model": model_shape(config), "settings": settings}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    target = Path(path)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save the cache to {target}: there is no folder {target.parent}")
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
+        partial = Path(folder, "partial")
+        safetensors.torch.save_file(tensors, partial, metadata={HEADER_KEY: json.dumps(header)})
+        with open(partial, "r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+
+
+def read(path: Any, config: Any) -> Saved:
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder, and a saved cache is one file")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = _read_header(path, file.metadata() or {}, config)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # the file may change later
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a saved cache: {error}") from error
+    return Saved(header["kind"], header["settings"], tensors)
+
+
+def model_shape(config: Any) -> dict[str, Any]:
+    """What a config must have for saved keys and values to fit it."""
+    layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    heads = layer.num_attention_heads
+    return {
+        "model_type": config.model_type,
+        "layers": len(window_sizes(config)),
+        "heads": heads,
+        "kv_heads": getattr(layer, "num_key_value_heads", None) or heads,
+        "head_dim": getattr(layer, "head_dim", None) or layer.hidden_size // heads,
+        "hidden_size": layer.hidden_size,
+        "windows": window_sizes(config),
+    }
+
+
+def describe_layer(layer: LayerSpec) -> dict[str, Any]:
+    return layer._asdict() | {"dtype": str(layer.dtype).removeprefix("torch.")}
+
+
+def read_layer(fields: dict[str, Any]) -> LayerSpec:
+    return LayerSpec(**fields | {"dtype": getattr(torch, fields["dtype"])})
+
+
+def _read_header(path: Any, metadata: dict[str, str], config: Any) -> dict[str, Any]:
+    if HEADER_KEY not in metadata:
+        raise ValueError(f"{path} is a safetensors file, but not a cache that infer-ops has saved")
+    header = json.loads(metadata[HEADER_KEY])
+    if header["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {header['version']}, and this release of infer-ops reads up to "
+            f"{FORMAT_VERSION}: upgrade it"
+        )
+    for name, own in model_shape(config).items():
+        if header["model"][name] != own:
+            raise ValueError(
+                f"{path} was saved from another model shape: its {name} is {header['model'][name]}, and this "
+                f"config's is {own}"
+            )
+    return header

@@ -1,0 +1,135 @@
+"""GPU pages that outlive a call, so that a later prompt re-uses what an earlier one has computed."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from .._engine.stores import archive
+from .._engine.stores.base import LayerSpec
+from .._engine.stores.paged import PagedStore
+from .._models.layer_kinds import require_kinds
+from .._models.view import ALLOWED_KINDS
+from .._runtime import checks as check
+from . import _files
+from ._cache import check_config
+
+
+class Origin(NamedTuple):
+    """What computed some pages. They serve only a model of which both are the same."""
+
+    weights: str  # see `snapshot.weights_digest`
+    settings: Any  # None after loading, since these are known only within one process
+
+
+class PagedCache(Cache):
+    """For `hf.generate` and `hf.generate_many`, which re-use the longest prefix of each prompt that it holds.
+
+    Always pass whole prompts. The cache empties itself when the model's weights, modules, hooks or adapters change.
+
+    Args:
+        config: the model's configuration.
+        budget: bytes of GPU memory. Past it, the least recently used pages go. Default: as much as is free.
+    """
+
+    def __init__(self, config: Any, *, budget: int | None = None) -> None:
+        self.config = check_config(config)
+        require_kinds(config, ALLOWED_KINDS, "PagedCache", "Use transformers' DynamicCache")
+        self.budget = None if budget is None else check.integer("budget", budget, minimum=0)
+        self._store: PagedStore | None = None
+        self._origin: Origin | None = None
+        self._is_torn = False  # a call ended in an exception, so the pools must be counted again
+        self._lock = threading.Lock()
+        super().__init__(layers=[])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
+        twin = PagedCache(self.config, budget=self.budget)
+        with self._exclusive():
+            twin._origin = self._origin
+            if self._store is not None:
+                twin._store = twin._rebuilt(self._store.layers, self._store.pages.device, self._export())
+        return twin
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def device_bytes(self) -> int:
+        """Of its pages, whether they hold tokens or not."""
+        return 0 if self._store is None else self._store.device_bytes
+
+    def reset(self) -> None:
+        """Empties the cache, and frees its memory."""
+        with self._exclusive():
+            self._store = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the cache to one safetensors file, for `hf.load_cache`. The file appears whole or not at all."""
+        with self._exclusive():
+            settings: dict[str, Any] = {"budget": self.budget}
+            if self._store is not None and self._origin is not None:
+                settings["weights"] = self._origin.weights
+                settings["layers"] = [_files.describe_layer(layer) for layer in self._store.layers]
+            _files.write(path, type(self), self.config, settings, self._export())
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """transformers' own loop cannot use this cache."""
+        raise NotImplementedError("PagedCache works only with custom_generate=ops.hf.generate, and hf.generate_many")
+
+    @contextlib.contextmanager
+    def _open(self, layers: list[LayerSpec], device: torch.device, origin: Origin) -> Iterator[PagedStore]:
+        """The store, for one call."""
+        with self._exclusive():
+            self._drop_if_stale(layers, origin)
+            if self._store is None or self._store.pages.device != device:
+                self._store = self._rebuilt(layers, device, self._export())
+            self._origin = origin
+            self._is_torn = True
+            yield self._store
+            self._is_torn = False
+            self._shrink_to_budget()
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_torn and self._store is not None:
+                self._store.pages.recount()
+            self._is_torn = False
+            yield
+
+    def _drop_if_stale(self, layers: list[LayerSpec], origin: Origin) -> None:
+        if self._store is None or self._origin is None:
+            return
+        is_loaded = self._origin.settings is None
+        is_same = self._origin.weights == origin.weights and (is_loaded or self._origin.settings == origin.settings)
+        if is_same and self._store.layers == layers:
+            return
+        if is_loaded:
+            message = "this PagedCache was saved from other weights, adapters or another dtype, so it starts empty"
+            warnings.warn(message, stacklevel=2)
+        self._store = None
+
+    def _shrink_to_budget(self) -> None:
+        """One request alone may need more than the budget, for as long as it runs."""
+        store = self._store
+        if store is not None and self.budget is not None and store.device_bytes > self.budget:
+            tensors = archive.export(store.pages, self.budget)
+            self._store = None
+            store.pages.clear()
+            self._store = self._rebuilt(store.layers, store.pages.device, tensors)
+
+    def _export(self) -> dict[str, Tensor]:
+        return {} if self._store is None else archive.export(self._store.pages)
+
+    def _rebuilt(self, layers: list[LayerSpec], device: torch.device, tensors: dict[str, Tensor]) -> PagedStore:
+        with torch.inference_mode(False):
+            store = PagedStore(layers, device, lasting=True, budget=self.budget)
+            if tensors:
+                archive.restore(store.pages, tensors)
+        return store
