@@ -108,6 +108,14 @@ def test_a_prompt_that_is_too_long(demo, files):
         demo(*files, "--max-new-tokens", 27)
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 5, 100, -1])
+def test_truncated_weights_are_named(demo, files, kept_bytes):
+    weights = files[1] / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:kept_bytes])
+    with pytest.raises(SystemExit, match="a .safetensors file is truncated or damaged"):
+        demo(*files)
+
+
 def test_a_missing_prompt_file(demo, tmp_path, capsys):
     with pytest.raises(SystemExit):
         demo("--prompt-file", tmp_path / "absent.txt")

@@ -38,31 +38,45 @@ class SamplingProcessor:
 
     def __post_init__(self) -> None:
         self.draw = check.flag("draw", self.draw)
+        counts_output = _may_be_on(self.frequency_penalty) or _may_be_on(self.presence_penalty)
         if self.prompt_length is not None:
             check.integer("prompt_length", self.prompt_length, minimum=0)
-        elif any(isinstance(x, Tensor) or x for x in (self.frequency_penalty, self.presence_penalty)):
+        elif counts_output:
             raise ValueError("frequency_penalty and presence_penalty count only generated tokens: pass prompt_length")
         if self.seed is not None and not self.draw:
             raise ValueError("seed needs draw=True: otherwise transformers draws, with torch's generator")
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         check.tensor("input_ids", input_ids, check.INDICES, dims=(2,))
-        start = self.prompt_length or 0
-        if start > input_ids.shape[1]:
-            raise ValueError(f"prompt_length is {start}, but input_ids has only {input_ids.shape[1]} tokens")
-        filters = self.temperature, self.top_k, self.top_p, self.min_p
+        width = input_ids.shape[1]
+        prompt_length = self.prompt_length or 0
+        if prompt_length > width:
+            raise ValueError(f"prompt_length is {prompt_length}, but input_ids has only {width} tokens")
         options: dict[str, Any] = {
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
-            "prompt_tokens": input_ids[:, :start],
-            "output_tokens": input_ids[:, start:],
+            "prompt_tokens": input_ids[:, :prompt_length],
+            "output_tokens": input_ids[:, prompt_length:],
         }
         if not self.draw:
-            return filter_logits(scores, *filters, **options)
-        seed = self.seed
-        if seed is not None and not isinstance(seed, Tensor):
-            seed = torch.arange(len(scores), device=scores.device) + check.integer("seed", seed) % 2**63
-        tokens = sample(scores, *filters, **options, seed=seed, offset=input_ids.shape[1] - start)
-        assert isinstance(tokens, Tensor)
-        return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)
+            return filter_logits(scores, **options)
+
+        tokens = sample(scores, **options, seed=self._row_seeds(scores), offset=width - prompt_length)
+        only_drawn = torch.full_like(scores, -math.inf)
+        return only_drawn.scatter_(1, tokens[:, None], 0.0)
+
+    def _row_seeds(self, scores: Tensor) -> Tensor | None:
+        if self.seed is None or isinstance(self.seed, Tensor):
+            return self.seed
+        first_seed = check.integer("seed", self.seed) % 2**63
+        return first_seed + torch.arange(len(scores), device=scores.device)
+
+
+def _may_be_on(penalty: float | Tensor) -> bool:
+    """A tensor's values are not read, since that would sync."""
+    return isinstance(penalty, Tensor) or bool(penalty)

@@ -14,18 +14,6 @@ Seed = int | Tensor | None
 Drawn = Tensor | tuple[Tensor, Tensor]  # the tokens, and with `return_valid` whether each row had a possible token
 
 
-def check_counter(call: Sampling, name: str, counter: Tensor | None) -> None:
-    if counter is not None:
-        check.vector(name, counter, call.logits.device, call.requests, "one for each request")
-        check.writable(name, counter)
-
-
-def add_to_counter(counter: Tensor | None, count: Tensor) -> Tensor:
-    if counter is None:
-        return count
-    return counter.add_(count.view_as(counter))
-
-
 def start(
     name: str,
     rows: Tensor,
