@@ -17,6 +17,8 @@ PLACEHOLDERS = r"(your-org|OWNER)/infer-ops|\{\{ ?repo_id ?\}\}"
 
 def examples(page):
     """Each is preceded by blank lines, so that a traceback gives the page's line numbers."""
+    if page.name == "CONTRIBUTING.md":  # its blocks are edits to the source
+        return []
     text = page.read_text(encoding="utf-8")
     blocks = re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
