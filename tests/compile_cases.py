@@ -137,6 +137,37 @@ def compression(ops):
         ops.compress_kv(k, k, ops.scores.key_difference(k, **layout), 3, **layout, **options)
 
 
+def fused_layer(ops, rows, dtype=BF16, hidden=4096, inner=14336):
+    x, weight, norm = empty(rows, hidden, dtype=dtype), empty(inner, hidden, dtype=dtype), empty(hidden, dtype=dtype)
+    norm = ops.fused.Norm(norm)
+    ops.fused.linears(x, [weight[:hidden], weight[:1024], weight[:1024]], [x[0], None, None], norm=norm)
+    active = ops.fused.gated_linear(x, weight, weight, norm=norm)
+    ops.fused.linear(active, weight.view(hidden, inner), residual=x)
+
+
+def fused_experts(ops, tokens, dtype=BF16):
+    x = empty(tokens, 2048, dtype=dtype)
+    weights, indices = ops.fused.top_k_routing(x[:, :16], 4)
+    gate_up, down = empty(16, 1536, 2048, dtype=dtype), empty(16, 2048, 768, dtype=dtype)
+    ops.fused.experts(x, gate_up, down, indices.zero_(), weights, activation="gelu", norm=ops.fused.Norm(x[0]), residual=x)
+
+
+def fused(ops):
+    for rows in 1, 5, 32, 64:
+        fused_layer(ops, rows)
+    fused_layer(ops, 1, FP32, 1100, 2000)
+    fused_layer(ops, 5, FP16, 1100, 2000)
+    for tokens, dtype in (1, BF16), (8, BF16), (512, BF16), (512, FP32):
+        fused_experts(ops, tokens, dtype)
+    x = empty(3, 5120)
+    ops.fused.add_rms_norm(x, x, x[0], zero_centered=True)
+    ops.fused.gated_activation(x, x, "gelu_tanh")
+    q, k, angles = empty(3, 32, 128), empty(3, 8, 128), empty(3, 128)
+    ops.fused.rope(q, k, angles[:, :24], angles[:, :24], rotary_dim=48, interleaved=True)
+    for cache in empty(2, 16, 8, 128), empty(2, 16, 8, 128, dtype=E4M3):
+        ops.fused.rope_and_write_kv(q, k, k, angles, angles, cache, cache, index(3), q_norm=ops.fused.Norm(angles[0]))
+
+
 def features(ops):
     quick(ops)
     offloaded(ops)
@@ -212,7 +243,7 @@ def main(build, card, check):
         warnings.simplefilter("always")
         if check == "unknown_triton":
             offline.triton.__version__ = "4.0.0"
-        {f.__name__: f for f in (quick, tiles, narrow, features, sampling, compression)}.get(check, sweep)(ops)
+        {f.__name__: f for f in (quick, tiles, narrow, features, sampling, compression, fused)}.get(check, sweep)(ops)
     report = []
     for launch in {launch.variant: launch for launch in launches}.values():
         json.dumps([value for name, value in launch.bound[0].items() if name.isupper()])  # as for a hook on the JIT

@@ -35,7 +35,7 @@ def test_each_family_compiles_for_hopper(build_dir):
 
 
 @pytest.mark.compile_matrix
-@pytest.mark.parametrize("check", ["tiles", "features", "sampling", "compression"])
+@pytest.mark.parametrize("check", ["tiles", "features", "sampling", "compression", "fused"])
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_matrix(build_dir, card, check):
     report = run(build_dir, card, check)

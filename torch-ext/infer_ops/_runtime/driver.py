@@ -119,6 +119,13 @@ def _bind_context(gpu: int) -> None:
         this_thread.has_context = True
 
 
+def chained(card: Card) -> dict[str, bool]:
+    """The arguments of a kernel that may start before the one that it follows has ended, and waits for it itself."""
+    if card.dependent_launch:
+        return {"DEPENDENT": True, "launch_pdl": True}
+    return {"DEPENDENT": False}
+
+
 def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """`torch.empty_strided` on the current GPU, without the dispatcher, as in the code that torch.compile writes."""
     return private.empty_strided_on_gpu(shape, strides, dtype)

@@ -43,11 +43,12 @@ def make_plan(
     HAS_FRESH: tl.constexpr,
     SEGMENTS: tl.constexpr,  # whether keys are counted in segments
     PADDING: tl.constexpr,  # whether the tokens around the sequences get tiles, as the sequences -1 and `batch`
-    DEPENDENT: tl.constexpr,  # the attention kernel may start before this one ends
+    DEPENDENT: tl.constexpr,  # it starts before the last kernel ends, and the attention kernel before it does
 ) -> None:
     """Each program works the whole batch out, and writes its own slot."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     slot = tl.program_id(0)
     sequence = tl.arange(0, SEQUENCES) - 1
     is_real = (sequence >= 0) & (sequence < batch)

@@ -150,6 +150,8 @@ def merge_stack(
 ) -> None:
     """Works on blocks `[ROWS, STATES, COLUMNS]`, so that a few rows with many states still fill the card."""
     BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
     row = tl.program_id(0) // BLOCKS * ROWS + tl.arange(0, ROWS)
     token = row // HEADS
     head = row % HEADS
@@ -189,6 +191,8 @@ def merge_planned(
     """The programs of a tile's first slot merge its splits, if it has several."""
     BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
     KV_HEADS: tl.constexpr = HEADS // GROUP
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
     program = tl.program_id(0) // BLOCKS
     column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     own_row = program % row_blocks * ROWS + tl.arange(0, ROWS)

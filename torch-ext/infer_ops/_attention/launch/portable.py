@@ -117,7 +117,7 @@ def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) ->
         carry=optional_view(outputs.carry),
         carry_lse=outputs.carry_lse,
         lse=outputs.lse,
-        **split.arguments(card),
+        **split.arguments(card, always_waits=True),
         **arguments.lengths(call),
         **arguments.pages(call),
         left=visibility.left,

@@ -30,10 +30,10 @@ class Splits(NamedTuple):
     out: Tensor  # fp32 partial results
     lse: Tensor  # with segments, int64
 
-    def arguments(self, card: Card) -> dict[str, Any]:
-        """Of the attention kernel's launch."""
+    def arguments(self, card: Card, always_waits: bool = False) -> dict[str, Any]:
+        """Of the attention kernel's launch. It starts early if it waits for the last kernel, as all do for a plan."""
         found = {"split_out": self.out, "split_lse": self.lse, "splits": self.per_slot, "plan": self.plan}
-        if self.plan is not None and card.dependent_launch:
+        if card.dependent_launch and (always_waits or self.plan is not None):
             found["launch_pdl"] = True
         return found
 
@@ -149,7 +149,7 @@ def _make_plan(
         HAS_FRESH=call.kv.fresh_k is not None,
         SEGMENTS=call.tuning.batch_invariant,
         PADDING=call.outputs.clear_padding and most_queries == UNBOUNDED,
-        DEPENDENT=card.dependent_launch,
+        **driver.chained(card),
         num_warps=8,
     )
     return plan

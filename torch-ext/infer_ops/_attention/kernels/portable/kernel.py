@@ -126,8 +126,7 @@ def attend(
     KV_HEADS: tl.constexpr = FEATURES.heads // GROUP
     V_BLOCKS: tl.constexpr = (FEATURES.v_dim + TILES.v_block - 1) // TILES.v_block
     if FEATURES.dependent_launch:
-        if plan is not None:
-            tl.extra.cuda.gdc_wait()  # first, since the merge reads the plan as soon as it starts
+        tl.extra.cuda.gdc_wait()  # first, since the merge reads the plan as soon as it starts
         tl.extra.cuda.gdc_launch_dependents()
 
     # Neighbouring programs read neighbouring heads of the same tokens. The last tiles see most keys, so they go first.
