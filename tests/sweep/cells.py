@@ -62,6 +62,9 @@ class Trial:
             raise Unbuildable(f"{type(error).__name__}: {str(error).strip().splitlines()[0]}") from error
 
     def cells(self):
+        return {feature: outcome(check) for feature, check in self.checks().items()}
+
+    def checks(self):
         checks = {"register": self.register}
         if self.kind in ("causal", "image-text"):
             checks |= {
@@ -72,7 +75,7 @@ class Trial:
                 "CompressedCache": lambda: self.cached(functools.partial(self.ops.hf.CompressedCache, budget=64)),
                 "TOVAPress": self.press,
             }
-        return {feature: outcome(check) for feature, check in checks.items()}
+        return checks
 
     def _reference_states(self):
         try:

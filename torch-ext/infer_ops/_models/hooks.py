@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from torch.utils import _pytree as pytree
 
 from . import private
 
@@ -41,14 +40,14 @@ class Hooks:
                 return hook.function(twin, *shown)
             if self.are_muted or hook.key not in hook.table:
                 return None
-            tensors = [each for each in pytree.tree_leaves(shown) if isinstance(each, Tensor)]
+            tensors = [each for each in private.tree_leaves(shown) if isinstance(each, Tensor)]
             versions = private.versions(tensors)
             try:
                 result = hook.function(module, *shown)
             except IndexError:  # it may have counted on rows that packing has joined
                 self._note_edit(hook)
                 raise
-            returned = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
+            returned = [each for each in private.tree_leaves(result) if isinstance(each, Tensor)]
             is_replaced = any(all(each is not given for given in tensors) for each in returned)
             if is_replaced or private.versions(tensors) != versions:
                 self._note_edit(hook)

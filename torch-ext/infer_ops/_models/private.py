@@ -1,4 +1,4 @@
-"""Every private name of transformers, PEFT and `torch.nn.Module` that the package uses, and every patch on them.
+"""Every private name of transformers, PEFT and torch that the adapters use, and every patch on them.
 
 A new release may change any of these. `tests/hf/test_model_private.py` checks each.
 """
@@ -14,8 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils import _pytree
 
 AttentionFunction = Callable[..., Any]
+
+# These walk through nested tuples, lists and dicts.
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
 
 
 def attention_name(config: Any) -> str | None:
@@ -107,7 +113,8 @@ class AttentionWrapper:
 
         with self._lock:
             if self._users == 0:
-                original = self._original = AttentionInterface.get_interface
+                original = AttentionInterface.get_interface
+                self._original = original
                 AttentionInterface.get_interface = lambda *args, **kwargs: self._wrap(original(*args, **kwargs))
             self._users += 1
         try:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils import _pytree as pytree
 
 from .._engine.request import RopeRule
 from . import private
@@ -63,4 +62,4 @@ class RotaryForLength:
         if length == 0:
             positions = positions.clamp_max(self._rule.original_length - 1)
         result = inspect.unwrap(type(module).forward)(module, x, positions, *args, **kwargs)
-        return pytree.tree_map(lambda part: part[..., :-1, :], result)
+        return private.tree_map(lambda part: part[..., :-1, :], result)

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .._engine.stores.visibility import Visibility as KeyVisibility
+from .._models import private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +88,7 @@ class LazyMask(Tensor):
             result = args[0]._without_drawing(function, args[1:], kwargs)
             if result is not None:
                 return result
-        args, kwargs = pytree.tree_map_only(LazyMask, LazyMask.as_tensor, (args, kwargs))
+        args, kwargs = private.tree_map_only(LazyMask, LazyMask.as_tensor, (args, kwargs))
         return function(*args, **kwargs)
 
     def _without_drawing(self, function: Any, args: Any, kwargs: Any) -> Any:

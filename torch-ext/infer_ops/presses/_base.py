@@ -46,7 +46,7 @@ class ScorerPress(BasePress):
     compression_ratio: float = 0.0
 
     def __post_init__(self) -> None:
-        self._kept(1)
+        self._ratio()
 
     def score(
         self, module: Module, hidden_states: Tensor, keys: Tensor, values: Tensor, attentions: Any, kwargs: Kwargs
@@ -79,11 +79,15 @@ class ScorerPress(BasePress):
         """How many of the latest queries `score` reads from `kwargs["query_states"]` in `hf.CompressedCache`."""
         return 0
 
-    def _kept(self, tokens: int) -> int:
+    def _ratio(self) -> float:
         ratio = check.number("compression_ratio", self.compression_ratio)
         if not 0 <= ratio < 1:
             raise ValueError(f"compression_ratio must be at least 0 and below 1, got {self.compression_ratio}")
-        return min(max(int(tokens * (1 - ratio)), 1), tokens)
+        return ratio
+
+    def _kept(self, tokens: int) -> int:
+        share = int(tokens * (1 - self._ratio()))
+        return min(max(share, 1), tokens)
 
     def _scores(self, module: Module, hidden_states: Any, keys: Tensor, *rest: Any) -> Tensor:
         scores = self.score(module, hidden_states, keys, *rest)

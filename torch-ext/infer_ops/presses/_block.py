@@ -73,7 +73,9 @@ class Block:
         layer = _own_layers(cache, [module.layer_idx])[0]
         hidden_states = args[0] if args else kwargs["hidden_states"]
         tokens = hidden_states.shape[1]
-        attentions = output[1] if isinstance(output[1], Tensor) and output[1].dim() == 4 else None
+        attentions = None
+        if isinstance(output[1], Tensor) and output[1].dim() == 4:
+            attentions = output[1]
 
         if kwargs.get("position_ids") is None:
             kwargs = kwargs | {"position_ids": self.positions}
@@ -83,7 +85,8 @@ class Block:
             kwargs = with_call(kwargs, observed)
         real_inputs = None if self.real is None else self.real[:, -tokens:]
         inputs = Inputs(hidden_states, attentions, kwargs, self.real, real_inputs)
-        self.press._after_attention(module, layer, inputs, _held(layer) == tokens, self.number)
+        is_prompt = _held(layer) == tokens
+        self.press._after_attention(module, layer, inputs, is_prompt, self.number)
 
     def _remember_first_call(self, module: Module, observed: Observed) -> None:
         if module in self.targets.attention:
@@ -123,7 +126,8 @@ class Block:
         if given is not None and given.shape[1] > keys:
             removed_real = given.to(real.device).sum(1, keepdim=True) - real.sum(1, keepdim=True)
             removed = torch.arange(past.removed, 0, -1, device=real.device) <= removed_real
-        return arguments | {"attention_mask": torch.cat([removed, real], 1).long()}
+        mask = torch.cat([removed, real], 1).long()
+        return arguments | {"attention_mask": mask}
 
     def _first_layer(self, cache: Any) -> Any:
         """The first layer that the press works on, if it exists yet."""

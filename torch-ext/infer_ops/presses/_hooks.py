@@ -52,12 +52,15 @@ def hooked(press: Any, model: Any) -> Iterator[None]:
         with _lock:
             _installations[decoder].blocks.remove(block)
             if not _installations[decoder].blocks:
-                _installations.pop(decoder).hooks.close()
+                installation = _installations.pop(decoder)
+                installation.hooks.close()
 
 
 def is_pressed(model: Module) -> bool:
     """Whether this thread is inside a block on this model."""
-    return any(block_of(module) for module in model.modules()) if open_blocks.get() else False
+    if not open_blocks.get():
+        return False
+    return any(block_of(module) for module in model.modules())
 
 
 def _install(targets: Targets) -> contextlib.ExitStack:
@@ -102,7 +105,9 @@ def _in_block_only(entry: Module, decoder: Module, method: Any, wrap: Callable[.
 
 def _warn_if_started_in_a_block(decoder: Module) -> None:
     installation = _installations.get(decoder)
-    blocks = [] if installation is None else list(installation.blocks)
+    if installation is None:
+        return
+    blocks = list(installation.blocks)  # other threads may enter and leave meanwhile
     if any(threading.current_thread() not in block.earlier_threads for block in blocks):
         warnings.warn(
             "a press acts only in the thread that entered its block, so this call is not compressed. To compress it, "
@@ -115,7 +120,8 @@ def _wrap_forward(block: Block, entry: Any, forward: Any, args: tuple[Any, ...],
     if block.in_forward:
         return forward(*args, **kwargs)
     names = inspect.signature(forward).parameters
-    return block.forward(forward, dict(zip(names, args, strict=False)) | kwargs)
+    positional = dict(zip(names, args, strict=False))
+    return block.forward(forward, positional | kwargs)
 
 
 def _wrap_generate(block: Block, entry: Any, generate: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils import _pytree as pytree
 
+from .._models import private
 from ._observed import KEYWORD, Observed
 
 Compress = Callable[..., tuple[Tensor, Tensor]]
@@ -46,12 +46,11 @@ def with_call(kwargs: dict[str, Any], call: Observed) -> dict[str, Any]:
     return kwargs | {KEYWORD: call, "query_states": call.queries}
 
 
-def adopt(layer: Any) -> Any:
+def adopt(layer: Any) -> None:
     """Changes the layer's class in place, since the cache and its user may both hold it."""
     from ._pressed import PressedLayer
 
     layer.__class__ = PressedLayer
-    return layer
 
 
 def compress_layer(compress: Compress, module: Module, layer: Any, inputs: Inputs) -> None:
@@ -74,7 +73,8 @@ def compress_layer(compress: Compress, module: Module, layer: Any, inputs: Input
     layer.keys = keys
     layer.values = values
     if removed or real is not None:
-        adopt(layer).record = Record(record(layer).removed + removed, keys.shape[2], real)
+        adopt(layer)
+        layer.record = Record(layer.record.removed + removed, keys.shape[2], real)
 
 
 def _pad_left(states: Tensor, width: int) -> Tensor:
@@ -114,10 +114,10 @@ def _compress_row(compress: Compress, module: Module, layer: Any, inputs: Inputs
 def per_token(change: Callable[[Tensor], Tensor], value: Any, hidden_states: Tensor) -> Any:
     """Changes each tensor in `value`, if all are `[B or 1, T, ...]`. Otherwise None, as for positions on three axes."""
     batch, tokens = hidden_states.shape[:2]
-    for part in pytree.tree_leaves(value):
+    for part in private.tree_leaves(value):
         if not isinstance(part, Tensor) or part.shape[:2] not in ((batch, tokens), (1, tokens)):
             return None
-    return pytree.tree_map(change, value)
+    return private.tree_map(change, value)
 
 
 def _call_of_row(call: Observed, row: int, real_inputs: Tensor, real_keys: Tensor) -> Observed:

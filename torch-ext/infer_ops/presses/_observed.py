@@ -26,6 +26,12 @@ class Observed(NamedTuple):
     # From the indices of some queries to their rows of the additive mask. None where the call had no such mask.
     mask_rows: Callable[[Tensor], Tensor] | None = None
 
+    def attended_keys(self, cached: Tensor) -> Tensor:
+        return cached if self.keys is None else self.keys
+
+    def attended_values(self, cached: Tensor) -> Tensor:
+        return cached if self.values is None else self.values
+
 
 Listener = Callable[[Module, Observed], None]
 
@@ -57,9 +63,10 @@ def observe(module: Module, hidden_states: Tensor, kwargs: dict[str, Any]) -> Ob
 
     dropped = KEYWORD, "query_states", "hidden_states", "cache", "past_key_values", "layer_past"
     arguments = {name: value for name, value in kwargs.items() if name not in dropped}
-    with listening(stop), contextlib.suppress(_Reached):
-        if private.uses_attention_interface(type(module)):
-            module.forward(hidden_states, **arguments | {"attention_mask": None})
+    arguments["attention_mask"] = None
+    if private.uses_attention_interface(type(module)):
+        with listening(stop), contextlib.suppress(_Reached):
+            module.forward(hidden_states, **arguments)
     if not seen:
         raise NotImplementedError(
             f"this press needs a layer's queries, and {type(module).__name__} does not pass them through transformers' "
@@ -96,7 +103,8 @@ def _rows_of(mask: Any) -> Callable[[Tensor], Tensor] | None:
         chosen = mask[:, :, queries.clamp_max(mask.shape[2] - 1)]
         if chosen.dtype == torch.bool:
             return torch.where(chosen, 0.0, -torch.inf)
-        return torch.where(chosen > torch.finfo(chosen.dtype).min / 2, chosen.float(), -torch.inf)
+        is_visible = chosen > torch.finfo(chosen.dtype).min / 2
+        return torch.where(is_visible, chosen.float(), -torch.inf)
 
     return rows
 

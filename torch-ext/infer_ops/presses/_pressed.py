@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from transformers.cache_utils import DynamicLayer
 
+from .._models import private
 from ._block import is_model_running
 from ._layers import Memory, Record
 
@@ -45,7 +45,10 @@ class PressedLayer(DynamicLayer):
         DynamicLayer.__init__(self)
 
     def crop(self, tokens_to_remove: int) -> None:
-        left = tokens_to_remove if tokens_to_remove > 0 else super().get_seq_length() + tokens_to_remove
+        if tokens_to_remove > 0:  # transformers reads a positive number as the length to keep
+            left = tokens_to_remove
+        else:
+            left = super().get_seq_length() + tokens_to_remove
         if left < self.record.kept:
             raise NotImplementedError(f"the {self.record.kept} compressed tokens cannot be cropped, only later ones")
         super().crop(tokens_to_remove)
@@ -67,4 +70,4 @@ class PressedLayer(DynamicLayer):
         if self.record.real is not None:
             self.record = self.record._replace(real=move(self.record.real))
         if self.memory is not None:
-            self.memory = self.memory._replace(inputs=pytree.tree_map(move, self.memory.inputs))
+            self.memory = self.memory._replace(inputs=private.tree_map(move, self.memory.inputs))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from .._models import private
 from .._models.attention_call import Scoring, model_type, plain_weights
 from ..attention import attention
 from ..scores import attention_mass
@@ -24,7 +24,7 @@ def attention_call(module: Any, hidden_states: Tensor, keys: Tensor, kwargs: dic
         call = Observed(kwargs["query_states"], Scoring(getattr(module, "scaling", None)))
     else:
         call = observe(module, hidden_states, _for_last_tokens(kwargs, hidden_states.shape[1]))
-        if call.keys is not None and call.keys.shape[1::2] == keys.shape[1::2]:
+        if call.keys is not None and _heads_and_dim(call.keys) == _heads_and_dim(keys):
             call = call._replace(keys=None, values=None)
     if call.keys is not None and call.keys.shape[2] != keys.shape[2]:
         raise NotImplementedError(
@@ -34,24 +34,32 @@ def attention_call(module: Any, hidden_states: Tensor, keys: Tensor, kwargs: dic
     return call
 
 
+def _heads_and_dim(keys: Tensor) -> tuple[int, int]:
+    return keys.shape[1], keys.shape[3]
+
+
 def recent_weights(call: Observed, keys: Tensor, most: int) -> tuple[Tensor, int]:
     """The mean weight `[B, Hkv, n]` that the last queries of each group give each key, and those queries' count."""
-    real_keys = keys if call.keys is None else call.keys
+    real_keys = call.attended_keys(keys)
     tokens = call.queries.shape[2]
     count = min(most, tokens, keys.shape[2])
     queries = call.queries[:, :, -count:].to(real_keys.dtype)
 
     key_index = torch.arange(keys.shape[2], device=keys.device)
-    bias = causal_bias = torch.where(key_index <= key_index[-count:, None], 0.0, -torch.inf)
+    query_index = key_index[-count:, None]
+    bias = torch.where(key_index <= query_index, 0.0, -torch.inf)
+    is_causal = True
     if call.mask_rows is not None:
-        bias = call.mask_rows(torch.arange(tokens - count, tokens, device=keys.device))
-    is_causal = bias is causal_bias or bool((bias == causal_bias).all())
+        own_bias = call.mask_rows(torch.arange(tokens - count, tokens, device=keys.device))
+        is_causal = bool((own_bias == bias).all())
+        bias = own_bias
 
     if is_causal and queries.shape[3] <= MAX_KERNEL_DIM:
         mass = _causal_mass(queries.transpose(1, 2), real_keys.transpose(1, 2), call.scoring)
     else:
         weights = plain_weights(queries, real_keys, call.scoring, bias)
-        mass = weights.sum(2).unflatten(1, (real_keys.shape[1], -1)).sum(2)
+        mass_by_head = weights.sum(2)
+        mass = mass_by_head.unflatten(1, (real_keys.shape[1], -1)).sum(2)
     group = queries.shape[1] // real_keys.shape[1]
     return for_cached_heads(mass / (group * count), real_keys, keys), count
 
@@ -77,14 +85,19 @@ def future_queries(module: Any, hidden_states: Tensor, kwargs: dict[str, Any], f
     """
     tokens = hidden_states.shape[1]
     positions = kwargs.get("position_ids")
-    last = hidden_states.new_full((1, 1), first - 1, dtype=torch.int64) if positions is None else positions[..., -1:]
-    future = _rotation(module, hidden_states, last + torch.arange(1, count + 1, device=last.device), kwargs)
+    if positions is None:
+        last = hidden_states.new_full((1, 1), first - 1, dtype=torch.int64)
+    else:
+        last = positions[..., -1:]
+    future_positions = last + torch.arange(1, count + 1, device=last.device)
+    future = _rotation(module, hidden_states, future_positions, kwargs)
 
     def mean_for_each_token(part: Tensor) -> Tensor:
         mean = part.mean(1, keepdim=True).expand(-1, tokens, -1)
         return mean if mean.is_complex() else mean.to(hidden_states.dtype)
 
-    arguments = _for_last_tokens(kwargs, tokens) | {"position_embeddings": pytree.tree_map(mean_for_each_token, future)}
+    arguments = _for_last_tokens(kwargs, tokens)
+    arguments["position_embeddings"] = private.tree_map(mean_for_each_token, future)
     return observe(module, hidden_states, arguments).queries
 
 
@@ -103,17 +116,22 @@ def _rotation(module: Any, hidden_states: Tensor, positions: Tensor, kwargs: dic
         options["layer_type"] = module.config.layer_types[module.layer_idx]
     rotary = copy.deepcopy(rotary)  # dynamic kinds remember the furthest position that they were given
     result = rotary(hidden_states[:, :1].float(), positions, **options)
-    if [part.shape[2:] for part in pytree.tree_leaves(result)] != [x.shape[2:] for x in pytree.tree_leaves(given)]:
+    if _widths(result) != _widths(given):
         raise refusal
     return result
+
+
+def _widths(rotation: Any) -> list[torch.Size]:
+    return [part.shape[2:] for part in private.tree_leaves(rotation)]
 
 
 def _for_last_tokens(kwargs: dict[str, Any], tokens: int) -> dict[str, Any]:
     kwargs = dict(kwargs)
     if kwargs.get("position_ids") is not None:
         kwargs["position_ids"] = kwargs["position_ids"][..., -tokens:]
-    if kwargs.get("position_embeddings") is not None:
-        kwargs["position_embeddings"] = pytree.tree_map(lambda x: x[..., -tokens:, :], kwargs["position_embeddings"])
+    rotation = kwargs.get("position_embeddings")
+    if rotation is not None:
+        kwargs["position_embeddings"] = private.tree_map(lambda part: part[..., -tokens:, :], rotation)
     return kwargs
 
 

@@ -121,10 +121,12 @@ class ExpectedAttentionPress(ScorerPress):
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
         call = _queries.attention_call(module, hidden_states, keys, kwargs)
-        real_keys = keys if call.keys is None else call.keys
-        real_values = values if call.values is None else call.values
+        real_keys = call.attended_keys(keys)
+        real_values = call.attended_values(values)
         tokens = hidden_states.shape[1]
-        past = hidden_states[:, self.n_sink :] if tokens > self.n_sink else hidden_states
+        past = hidden_states
+        if tokens > self.n_sink:
+            past = hidden_states[:, self.n_sink :]
         queries = _queries.future_queries(module, past, kwargs, tokens, self.n_future_positions)
         queries = queries.unflatten(1, (real_keys.shape[1], -1))
         scale = call.scoring.scale or real_keys.shape[3] ** -0.5
@@ -132,7 +134,8 @@ class ExpectedAttentionPress(ScorerPress):
         by_head = []
         for head in range(real_keys.shape[1]):
             head_keys = real_keys[:, head, None, self.n_sink :].float()
-            by_head.append(self._expected_weights(queries[:, head].float() * scale, head_keys))
+            group_queries = queries[:, head].float() * scale
+            by_head.append(self._expected_weights(group_queries, head_keys))
         weights = torch.stack(by_head, 1)
         if self.use_vnorm:
             norms = -scores.key_norm(real_values.transpose(1, 2))[..., self.n_sink :]

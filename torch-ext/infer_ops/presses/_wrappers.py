@@ -1,18 +1,40 @@
 """Presses that apply another press's score in their own way."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils import _pytree as pytree
 
+from .._models import private
 from .._runtime import checks as check
 from ..compress import compress_kv
 from ._base import BasePress, Kwargs, ScorerPress
 from ._layers import Inputs, Memory, adopt, compress_layer, per_token, with_call
 from ._observed import KEYWORD
+
+
+class Tokens(NamedTuple):
+    """Some tokens of each KV head. The tensors are `[B, Hkv, n, dim]`."""
+
+    keys: Tensor
+    values: Tensor
+    states: Tensor  # the head's own slice of the hidden states
+
+    def between(self, first: int, end: int) -> "Tokens":
+        return Tokens(self.keys[:, :, first:end], self.values[:, :, first:end], self.states[:, :, first:end])
+
+    def followed_by(self, other: "Tokens") -> "Tokens":
+        keys = torch.cat([self.keys, other.keys], 2)
+        values = torch.cat([self.values, other.values], 2)
+        states = torch.cat([self.states, other.states], 2)
+        return Tokens(keys, values, states)
+
+    def best(self, scores: Tensor, count: int) -> "Tokens":
+        kept = compress_kv(self.keys.transpose(1, 2), self.values.transpose(1, 2), scores, count)
+        states = self.states.take_along_dim(kept.positions[..., None].long(), 2)
+        return Tokens(kept.k.transpose(1, 2), kept.v.transpose(1, 2), states)
 
 
 @dataclass
@@ -47,17 +69,15 @@ class BlockPress(BasePress):
             raise NotImplementedError("BlockPress needs hidden states for all tokens, and cuts them evenly among heads")
         # Each head carries its own slice of the hidden states, so a row of them may mix tokens.
         states = hidden_states.unflatten(2, (heads, -1)).transpose(1, 2)
-        survivors = [tensor[:, :, :kept] for tensor in (keys, values, states)]
+        prompt = Tokens(keys, values, states)
+        survivors = prompt.between(0, kept)
         for first in range(kept, tokens, self.block_size):
             end = first + self.block_size
-            block = [tensor[:, :, first:end] for tensor in (keys, values, states)]
-            k, v, own_states = (torch.cat(pair, 2) for pair in zip(survivors, block, strict=True))
-            mixed_states = own_states.transpose(1, 2).flatten(2)
-            scores = self.press._scores(module, mixed_states, k, v, None, _up_to(end, kwargs))
-            result = compress_kv(k.transpose(1, 2), v.transpose(1, 2), scores, kept)
-            kept_states = own_states.take_along_dim(result.positions[..., None].long(), 2)
-            survivors = [result.k.transpose(1, 2), result.v.transpose(1, 2), kept_states]
-        return survivors[0].contiguous(), survivors[1].contiguous()
+            rivals = survivors.followed_by(prompt.between(first, end))
+            mixed_states = rivals.states.transpose(1, 2).flatten(2)
+            scores = self.press._scores(module, mixed_states, rivals.keys, rivals.values, None, _up_to(end, kwargs))
+            survivors = rivals.best(scores, kept)
+        return survivors.keys.contiguous(), survivors.values.contiguous()
 
 
 def _up_to(end: int, kwargs: Kwargs) -> Kwargs:
@@ -107,11 +127,14 @@ class DecodingPress(BasePress):
     def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, block: int) -> None:
         if is_prompt:
             return
-        memory = adopt(layer).memory
+        adopt(layer)
+        memory = layer.memory
         if memory is not None and memory.block != block:
             memory = None
         layer.memory = None
-        calls = 1 if memory is None else memory.calls + 1
+        calls = 1
+        if memory is not None:
+            calls += memory.calls
         recent = self._extend(memory, _by_token(inputs))
         if calls < self.compression_interval and inputs.hidden_states.shape[1] < self.target_size:
             layer.memory = Memory(block, calls, recent)
@@ -124,13 +147,22 @@ class DecodingPress(BasePress):
         if KEYWORD in kwargs:
             call = kwargs[KEYWORD]._replace(queries=recent["queries"].transpose(1, 2), mask_rows=None)
             kwargs = with_call(kwargs, call)
-        compress_layer(self.compress, module, layer, Inputs(hidden_states, None, kwargs, inputs.real, recent["real"]))
+        recent_inputs = Inputs(hidden_states, None, kwargs, inputs.real, recent["real"])
+        compress_layer(self.compress, module, layer, recent_inputs)
 
     def _extend(self, memory: Memory | None, latest: dict[str, Any]) -> dict[str, Any]:
         size = max(self.hidden_states_buffer_size, 1)
+
+        def start(new: Tensor) -> Tensor:
+            return new[:, -size:].clone()
+
+        def append(old: Tensor, new: Tensor) -> Tensor:
+            joined = torch.cat([old, new[:, -size:]], 1)
+            return joined[:, -size:]
+
         if memory is None:
-            return pytree.tree_map(lambda new: new[:, -size:].clone(), latest)
-        return pytree.tree_map(lambda old, new: torch.cat([old, new[:, -size:]], 1)[:, -size:], memory.inputs, latest)
+            return private.tree_map(start, latest)
+        return private.tree_map(append, memory.inputs, latest)
 
 
 def _by_token(inputs: Inputs) -> dict[str, Any]:
