@@ -21,7 +21,7 @@ USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.to
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
-.PHONY: build venv demo bench test test-sweep test-compile test-kernels-ci test-oldest lint api
+.PHONY: build venv demo bench test test-sweep models-page test-compile test-kernels-ci test-oldest lint api
 .PHONY: check-builder check-flake check-workflows publish install-builder install-other-versions
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
@@ -41,6 +41,12 @@ test: $(ENV)
 # Every model type in transformers, against eager attention.
 test-sweep: $(ENV)
 	$(PY) -m pytest -n $(WORKERS) -m sweep $(ARGS)
+
+# Runs the whole sweep, and writes docs/models.md if no cell is wrong.
+models-page: $(ENV)
+	rows=$$(mktemp -d) && trap 'rm -rf "$$rows"' EXIT && \
+	MODELS_PAGE_ROWS="$$rows" $(PY) -m pytest -n $(WORKERS) tests/sweep/test_every_model.py -k right_or_refused && \
+	$(PY) tests/sweep/page.py "$$rows"
 
 # kernels_ci takes the kernels through the newest Triton's interpreter as well.
 test-compile: $(ENV) $(TRITON_DIR)

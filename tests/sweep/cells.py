@@ -6,21 +6,34 @@ import warnings
 from typing import NamedTuple
 from unittest import mock
 
-import torch
-import transformers
-
 import tiny
-from models import CACHE
+import torch
+
+from models import CACHE, transformers
 
 WIDTH = 12
 NEW_TOKENS = 4
 IDS = torch.randint(10, 40, (2, WIDTH), generator=torch.Generator().manual_seed(0))
-MASKS = [torch.ones_like(IDS), (torch.arange(WIDTH) >= torch.tensor([[0], [5]])).long()]
-GREEDY = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "use_cache": True}
-GREEDY |= {"forced_eos_token_id": None, "return_dict_in_generate": True}
+UNPADDED = torch.ones_like(IDS)
+PADDED = (torch.arange(WIDTH) >= torch.tensor([[0], [5]])).long()
+MASKS = UNPADDED, PADDED
+GREEDY = {
+    "max_new_tokens": NEW_TOKENS,
+    "do_sample": False,
+    "eos_token_id": None,
+    "forced_eos_token_id": None,
+    "use_cache": True,
+    "output_logits": True,
+    "return_dict_in_generate": True,
+}
 
-FEATURES = "register", "generate", "chunks", "drafts", "OffloadedCache", "CompressedCache", "TOVAPress"
+# The ways in which a cell can be right. `page.py` explains each.
 RIGHT = "yes"
+NO_EFFECT = "no effect"
+HANDED_OVER = "handed over"
+OUR_LOOP = "with generate"
+THEIR_LOOP = "with register"
+UNPADDED_ONLY = "unpadded"
 
 
 class Refused(NamedTuple):
@@ -36,8 +49,9 @@ def assert_close(ours, theirs):
 
 
 def outcome(check):
+    """Only a `NotImplementedError` that the package itself raises is a refusal."""
     try:
-        return check() or RIGHT
+        return check()
     except NotImplementedError as error:
         raised_by = error.__traceback__
         while raised_by.tb_next:
@@ -47,133 +61,159 @@ def outcome(check):
         return Refused(str(error))
 
 
+@contextlib.contextmanager
+def warnings_with(words):
+    """Yields a list, which holds the warnings with these words once the block has ended."""
+    found = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield found
+    found.extend(each for each in caught if words in str(each.message))
+
+
+@contextlib.contextmanager
+def watching_attention(name):
+    """Yields a mock that records the calls of this attention function."""
+    functions = transformers.AttentionInterface._global_mapping
+    with mock.patch.dict(functions, {name: mock.Mock(wraps=functions[name])}):
+        yield functions[name]
+
+
 class Trial:
     def __init__(self, ops, name, kind):
-        self.ops, self.name, self.kind = ops, name, kind
-        self.extra = {}
+        self.ops = ops
+        self.name = name
+        self.kind = kind
+        self.generates = kind in ("causal", "image-text", "encoder-decoder")
+        self.images = {}
         try:
             self.model = tiny.build(name, kind)
             self.states = self._reference_states()
-            self.generates = kind in ("causal", "image-text", "encoder-decoder")
-            self.expected = [self.generate(self.model, mask) for mask in MASKS] if self.generates else None
             if not all(states.isfinite().all() and states.std() > 0 for states in self.states):
                 raise ValueError("its outputs are constant or not finite")
+            if self.generates:
+                self.expected = [self.generate(self.model, mask) for mask in MASKS]
         except Exception as error:
-            raise Unbuildable(f"{type(error).__name__}: {str(error).strip().splitlines()[0]}") from error
+            raise Unbuildable(f"{type(error).__name__}: {str(error).strip()[:200]}") from error
 
     def cells(self):
         return {feature: outcome(check) for feature, check in self.checks().items()}
 
     def checks(self):
-        checks = {"register": self.register}
-        if self.kind in ("causal", "image-text"):
-            checks |= {
-                "generate": self.plain,
-                "chunks": self.chunks,
-                "drafts": self.drafts,
-                "OffloadedCache": lambda: self.cached(self.ops.hf.OffloadedCache),
-                "CompressedCache": lambda: self.cached(functools.partial(self.ops.hf.CompressedCache, budget=64)),
-                "TOVAPress": self.press,
-            }
-        return checks
+        if not self.generates:
+            return {"register": self.register}
+        return {
+            "register": self.register,
+            "generate": self.plain,
+            "chunks": self.chunks,
+            "drafts": self.drafts,
+            "offloaded": lambda: self.cached(self.ops.hf.OffloadedCache),
+            "compressed": lambda: self.cached(functools.partial(self.ops.hf.CompressedCache, budget=64)),
+            "press": self.press,
+        }
 
     def _reference_states(self):
-        try:
+        """On text alone, unless the model needs an image."""
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
             return [self.forward(self.model, mask) for mask in MASKS]
-        except (TypeError, ValueError):  # it does not run on text alone
-            config = getattr(self.model.config, "vision_config", None) or getattr(self.model.config, "encoder", None)
-            size = (config or self.model.config).image_size
-            size = (size, size) if isinstance(size, int) else size
-            self.extra = {"pixel_values": torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0))}
-            return [self.forward(self.model, mask) for mask in MASKS]
+        config = getattr(self.model.config, "vision_config", self.model.config)
+        size = getattr(config, "image_size", 64)
+        if isinstance(size, int):
+            size = size, size
+        self.images = {"pixel_values": torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0))}
+        return [self.forward(self.model, mask) for mask in MASKS]
 
     def forward(self, model, mask):
         """The outputs at the real tokens."""
         if self.kind == "image encoder":
-            return model(**self.extra).logits
+            return model(**self.images).logits
         if model.config.is_encoder_decoder:
-            return model(input_ids=IDS, attention_mask=mask, decoder_input_ids=IDS[:, :7], **self.extra)[0]
-        return model(input_ids=IDS, attention_mask=mask, **self.extra)[0][:, -WIDTH:][mask.bool()]
+            return model(input_ids=IDS, attention_mask=mask, decoder_input_ids=IDS[:, :7], **self.images)[0]
+        states = model(input_ids=IDS, attention_mask=mask, **self.images)[0]
+        return states[:, -WIDTH:][mask.bool()]
 
     def generate(self, model, mask, **options):
-        options = GREEDY | {"output_logits": True} | self.extra | options
-        return model.generate(input_ids=IDS, attention_mask=mask, **options)
+        return model.generate(input_ids=IDS, attention_mask=mask, **GREEDY | self.images | options)
 
-    def assert_generates(self, model, make_options):
+    def logits(self, mask):
+        return torch.stack(self.generate(self.model, mask).logits)
+
+    def assert_generates(self, model, make_cache=None, **options):
         for mask, expected in zip(MASKS, self.expected, strict=True):
-            out = self.generate(model, mask, **make_options())
-            if out.logits is not None:
+            if make_cache is not None:
+                options[CACHE] = make_cache(model.config)
+            out = self.generate(model, mask, **options)
+            if options.get("output_logits", True):
                 assert_close(torch.stack(out.logits), torch.stack(expected.logits))
             assert torch.equal(out.sequences, expected.sequences)
+            if make_cache is not None:
+                assert options[CACHE].get_seq_length() >= WIDTH, "the model ignored the cache"
 
     @functools.cached_property
     def registered(self):
         return tiny.build(self.name, self.kind, self.ops.hf.register())
 
     def register(self):
-        name = self.ops.hf.register()
-        with mock.patch.dict(transformers.AttentionInterface._global_mapping) as functions:
-            attend = functions[name] = mock.Mock(wraps=functions[name])
+        model = self.registered
+        with watching_attention(self.ops.hf.register()) as attend:
             for mask, expected in zip(MASKS, self.states, strict=True):
-                assert_close(self.forward(self.registered, mask), expected)
+                assert_close(self.forward(model, mask), expected)
         if self.generates:
-            self.assert_generates(self.registered, dict)
-        return None if attend.called else "unused"
+            self.assert_generates(model)
+        return RIGHT if attend.called else NO_EFFECT
 
-    def ours(self, **options):
-        """It is an error if the call is handed to transformers' loop, which would prove nothing."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "hf.generate runs transformers")
-            try:
-                self.assert_generates(self.model, lambda: {"custom_generate": self.ops.hf.generate} | options)
-            except UserWarning:
-                return "own loop"
+    def in_our_loop(self, **options):
+        with warnings_with("hf.generate runs transformers") as handovers:
+            self.assert_generates(self.model, custom_generate=self.ops.hf.generate, **options)
+        return HANDED_OVER if handovers else RIGHT
 
     def plain(self):
-        return self.ours(output_logits=False) or self.ours()
+        """Asking for logits changes how the loop samples, so both ways are tried."""
+        self.in_our_loop(output_logits=False)
+        return self.in_our_loop()
 
     def chunks(self):
-        return self.ours(prefill_chunk_size=5)
+        return self.in_our_loop(prefill_chunk_size=5)
 
     def drafts(self):
-        return self.ours(output_logits=False, assistant_model=self.model, num_assistant_tokens=2)
+        return self.in_our_loop(output_logits=False, assistant_model=self.model, num_assistant_tokens=2)
 
-    def cached(self, make):
-        def in_loop(model, **options):
-            self.assert_generates(model, lambda: {CACHE: make(model.config), **options})
+    def cached(self, make_cache):
+        def in_their_loop():
+            self.assert_generates(self.registered, make_cache)
+            return RIGHT
 
-        in_ours = outcome(lambda: in_loop(self.model, custom_generate=self.ops.hf.generate, prefill_chunk_size=5))
-        in_theirs = outcome(lambda: in_loop(self.registered))
-        if in_ours == in_theirs or (in_ours != RIGHT and in_theirs != RIGHT):
-            return in_ours
-        return "our loop" if in_ours == RIGHT else "their loop"
+        ours = outcome(lambda: self.in_our_loop(make_cache=make_cache, prefill_chunk_size=5))
+        theirs = outcome(in_their_loop)
+        if ours == RIGHT:
+            return RIGHT if theirs == RIGHT else OUR_LOOP
+        return THEIR_LOOP if theirs == RIGHT else ours
 
     def press(self):
-        """Equal to hiding, from the new tokens, the half of the prompt that eager attention's last query weighs least."""
-        press = self.ops.TOVAPress(0.5)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with press(self.model):
-                logits = torch.stack(self.generate(self.model, MASKS[0]).logits)
-        if any("the press does nothing" in str(each.message) for each in caught):
-            return "unused"
-        with hiding_least_weighted_keys(self.model):
-            assert_close(logits, torch.stack(self.generate(self.model, MASKS[0]).logits))
-        assert not torch.equal(logits, torch.stack(self.expected[0].logits))
+        unpadded = self._press_on(UNPADDED)
+        if unpadded == RIGHT and outcome(lambda: self._press_on(PADDED)) != RIGHT:
+            return UNPADDED_ONLY
+        return unpadded
 
-        def padded():
-            with press(self.model):
-                padded_logits = torch.stack(self.generate(self.model, MASKS[1]).logits)
-            with hiding_least_weighted_keys(self.model, MASKS[1]):
-                assert_close(padded_logits, torch.stack(self.generate(self.model, MASKS[1]).logits))
-
-        return None if outcome(padded) == RIGHT else "unpadded"
+    def _press_on(self, mask):
+        """TOVA is equal to hiding the half of the prompt that eager attention's last query weighs least."""
+        with warnings_with("the press does nothing") as notices, self.ops.TOVAPress(0.5)(self.model):
+            logits = self.logits(mask)
+        if notices:
+            assert_close(logits, self.logits(mask))
+            return NO_EFFECT
+        with hiding_least_weighted_keys(self.model, mask):
+            assert_close(logits, self.logits(mask))
+        if mask is UNPADDED:
+            assert not torch.equal(logits, torch.stack(self.expected[0].logits))
+        return RIGHT
 
 
 @contextlib.contextmanager
-def hiding_least_weighted_keys(model, real=MASKS[0]):
+def hiding_least_weighted_keys(model, real):
+    """They are hidden from the new tokens, in each layer that has full attention."""
     look_up = transformers.AttentionInterface.get_interface
-    sliding = transformers.DynamicCache(config=model.config).is_sliding
+    is_sliding = transformers.DynamicCache(config=model.config).is_sliding
     biases = {}
 
     def attend(eager, module, query, key, value, attention_mask=None, **options):
@@ -181,14 +221,16 @@ def hiding_least_weighted_keys(model, real=MASKS[0]):
             bias = torch.nn.functional.pad(biases[module], (0, key.shape[2] - WIDTH))[:, None, None]
             attention_mask = bias if attention_mask is None else attention_mask + bias
         out, weights = eager(module, query, key, value, attention_mask, **options)
-        if query.shape[2] == WIDTH and not sliding[module.layer_idx] and module not in biases:
+        if query.shape[2] == WIDTH and not is_sliding[module.layer_idx] and module not in biases:
             scores = weights[:, :, -1, :WIDTH].mean(1).masked_fill(real == 0, -1)
-            scores[:, -1] = 2
+            scores[:, -1] = 2  # above any weight
             ranks = scores.argsort(descending=True, stable=True).argsort()
-            biases[module] = torch.where(ranks < real.sum(1, keepdim=True) // 2, 0.0, -1e30)
+            is_kept = ranks < real.sum(1, keepdim=True) // 2
+            biases[module] = torch.where(is_kept, 0.0, -1e30)
         return out, weights
 
-    with mock.patch.object(
-        transformers.AttentionInterface, "get_interface", lambda *given: functools.partial(attend, look_up(*given))
-    ):
+    def wrapped_look_up(*arguments):
+        return functools.partial(attend, look_up(*arguments))
+
+    with mock.patch.object(transformers.AttentionInterface, "get_interface", wrapped_look_up):
         yield

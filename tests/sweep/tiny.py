@@ -5,12 +5,11 @@ import inspect
 from pathlib import Path
 
 import torch
-import transformers
+from overrides import OVERRIDES
 from transformers.models.auto import modeling_auto
-
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-from overrides import OVERRIDES
+from models import transformers
 
 VOCABULARY = 96
 MOST_PARAMETERS = 50_000_000
@@ -48,7 +47,7 @@ DEPTHS = "num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"
 
 
 def model_types():
-    """Each type's kind: "causal", "image-text", "encoder" or "encoder-decoder"."""
+    """From a unique label to each type's name and kind. The kinds are the keys of `AUTO_CLASSES`."""
     kinds = {}
     for name in [
         *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -104,6 +103,8 @@ def build(name, kind, attention="eager"):
     torch.manual_seed(0)
     model = auto_class.from_config(config, attn_implementation=attention, dtype=torch.float32)
     model.set_experts_implementation("eager")
+    if config.is_encoder_decoder and model.can_generate() and model.generation_config.decoder_start_token_id is None:
+        model.generation_config.decoder_start_token_id = 1
     model.eval().requires_grad_(False)
     for weight in model.parameters():
         if weight.is_floating_point():

@@ -95,8 +95,9 @@ def _matches_eager_attention(module: Module, query: Tensor, arguments: dict[str,
     q = 4 * random(heads)  # large enough for a cap or a clamp to show
     k = random(heads // group)
     v = random(heads // group)
+    no_mask = q.new_zeros(1, 1, PROBE_TOKENS, PROBE_TOKENS)  # not every eager function takes None
     settings = {name: value for name, value in arguments.items() if name not in HARMLESS_TENSORS}
     with torch.autocast(query.device.type, enabled=False):
-        theirs = eager(module, q, k, v, None, **settings)[0]
+        theirs = eager(module, q, k, v, no_mask, **settings)[0]
         ours = (plain_weights(q, k, scoring) @ v.repeat_interleave(group, dim=1)).transpose(1, 2)
     return theirs.numel() == ours.numel() and torch.allclose(theirs.float().reshape(ours.shape), ours, atol=0.02)

@@ -13,7 +13,7 @@ from .._engine.stores.base import Destination, Scoring, Store
 from ..kv_cache import write_kv
 from .attention_call import model_type
 from .errors import refuse
-from .patterns import recognise
+from .patterns import Pattern, recognise
 
 NAME = "infer_ops_generate"
 
@@ -103,10 +103,14 @@ def _attend(
     return current.get().attend(module, query, key, value, attention_mask, arguments), None
 
 
-def _describe_mask(*, mask_function: Callable[..., Any], attention_mask: Any = None, **options: Any) -> WindowMask:
+def _describe_mask(
+    *, mask_function: Callable[..., Any], attention_mask: Any = None, **options: Any
+) -> WindowMask | None:
     if isinstance(attention_mask, WindowMask):
         return attention_mask
     pattern = recognise(mask_function, options)
+    if pattern == Pattern(causal=False) and attention_mask is None:
+        return None  # BART's decoder asks for a cross-attention mask even where it has no encoder
     if pattern is None or not pattern.causal or pattern.sequence_ids is not None:
         kind = getattr(options.get("config"), "model_type", "this model")
         refuse(f"masks other than a causal one and a sliding window, as {kind} has")

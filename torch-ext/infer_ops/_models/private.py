@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -67,21 +68,33 @@ def _modeling_module(config: Any) -> Any:
 
 @functools.cache
 def refuse_unloadable_models(name: str, refuse: Callable[[Any], None]) -> None:
-    """Some models pick an attention class from a table of their own, and would fail with a KeyError on our `name`."""
+    """Some models pick an attention class from a table of their own, and would fail with a KeyError on our `name`.
+
+    An image encoder of that kind keeps its default attention, so that the language model beside it can have ours.
+    """
     from transformers import PreTrainedModel
 
     original = PreTrainedModel.get_correct_attn_implementation
 
     @functools.wraps(original)
     def checked(model: Any, requested_attention: Any, is_init_check: bool = False) -> Any:
-        source = sys.modules.get(type(model).__module__)
-        has_table = source is not None and any(key.endswith("ATTENTION_CLASSES") for key in vars(source))
-        would_use_it = has_own_attention(model.config) or bool(model.config.sub_configs)
-        if is_init_check and requested_attention == name and has_table and would_use_it:
-            refuse(model.config)
+        config = model.config
+        if is_init_check and requested_attention == name and _has_attention_table(type(model)):
+            reads_text = hasattr(config, "vocab_size")
+            if has_own_attention(config) or (reads_text and config.sub_configs):
+                refuse(config)
+            if not reads_text and not config.sub_configs:
+                message = f"{type(model).__name__} computes attention itself, so it does not use infer-ops"
+                warnings.warn(message, stacklevel=1)
+                requested_attention = None
         return original(model, requested_attention, is_init_check)
 
     PreTrainedModel.get_correct_attn_implementation = checked
+
+
+def _has_attention_table(model_class: type) -> bool:
+    source = sys.modules.get(model_class.__module__)
+    return source is not None and any(key.endswith("ATTENTION_CLASSES") for key in vars(source))
 
 
 def mask_terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -176,6 +189,18 @@ def overrides_preparation(model: Any) -> bool:
     from transformers import GenerationMixin
 
     return type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+
+
+def chooses_own_positions(model: Any) -> bool:
+    """Whether transformers' loop gives this model no `position_ids`."""
+    model_class = type(model)
+    if "position_ids" not in inspect.signature(model_class.forward).parameters:
+        return True
+    if not overrides_preparation(model) or foreign_override(model) is not None:
+        return False
+    zero = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+    prepared = model_class.prepare_inputs_for_generation(model, zero, position_ids=zero, is_first_iteration=True)
+    return prepared.get("position_ids") is None
 
 
 def foreign_override(model: Any) -> str | None:

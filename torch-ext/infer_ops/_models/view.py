@@ -17,7 +17,7 @@ from . import interface, private, probe, rotary
 from .errors import ADVICE, FEATURE, NeedsTransformersLoop, refuse
 from .hooks import HookEdited, Hooks
 from .interface import Pass, StorePass
-from .layer_kinds import Kind, require_kinds, text_config
+from .layer_kinds import Kind, require_kinds, text_config, window_sizes
 from .tree import copy_tree
 
 ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.SHARED, Kind.STATELESS}
@@ -150,7 +150,12 @@ class ModelView:
                 refuse("dropout, or another random layer", "Call model.eval()")
             refuse(f"{self.kind}, which mixes tokens outside attention, or takes no positions from position_ids")
         context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        return ModelSpec(probed.layer_specs(context), results[0][-1].shape[1], context, rope)
+        layers = probed.layer_specs(context)
+        if not getattr(config, "rope_parameters", None) and private.chooses_own_positions(self.root):
+            raise NeedsTransformersLoop(f"{self.kind}, which numbers its positions itself")
+        if any(window_sizes(config)) and not any(layer.window for layer in layers):
+            raise NeedsTransformersLoop(f"{self.kind}, whose sliding window is in its cache and not in its mask")
+        return ModelSpec(layers, results[0][-1].shape[1], context, rope)
 
     def _check_editing_hooks(self) -> None:
         """Raises unless they treat every token alike, in a prompt and in a decode step."""

@@ -22,6 +22,8 @@ from .._runtime import checks as check
 from . import _files
 from ._stored import NAME, Stored
 
+ADVICE = "Leave it out, so that transformers makes the model's usual cache"
+
 
 def check_config(config: Any) -> Any:
     """Returns the text model's."""
@@ -37,7 +39,12 @@ class BatchCache(Cache):
         """Sliding-window layers are small. They stay on the device, with `spare_tokens` from before their window."""
         name = type(self).__name__
         self.config = check_config(config)
-        require_kinds(config, {Kind.FULL, Kind.WINDOW, Kind.CHUNKED}, name, "Use transformers' DynamicCache")
+        require_kinds(config, {Kind.FULL, Kind.WINDOW, Kind.CHUNKED}, name, ADVICE)
+        if private.has_own_attention(self.config) or not hasattr(self.config, "num_attention_heads"):
+            raise NotImplementedError(
+                f"{name} cannot serve {config.model_type}, which does not attend through transformers' attention "
+                f"interface. {ADVICE}"
+            )
         windows = window_sizes(config)
         if None not in windows:
             message = f"no layer of {self.config.model_type} has full attention, so {name} saves nothing"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .._models.attention_call import model_type
 from ._layers import Inputs, record, with_call
 from ._observed import Observed, listening
 from ._targets import Targets
@@ -44,6 +45,7 @@ class Block:
         self.real: Tensor | None = None  # False for padding in the layers' keys
         self.positions: Tensor | None = None
         self.observed: dict[Module, Observed] = {}
+        self.finished: set[Module] = set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -63,6 +65,7 @@ class Block:
         finally:
             self.in_forward = False
             self.observed.clear()
+            self.finished.clear()
 
     @torch.no_grad()
     def after_attention(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -70,6 +73,13 @@ class Block:
         cache = _find_cache([*args, *kwargs.values()])
         if cache is None:
             return
+        if module in self.finished:
+            raise NotImplementedError(
+                f"a press cannot serve {model_type(module)}, which runs a layer more than once in each forward pass. "
+                "Run it without one"
+            )
+        if self.in_forward:
+            self.finished.add(module)
         layer = _own_layers(cache, [module.layer_idx])[0]
         hidden_states = args[0] if args else kwargs["hidden_states"]
         tokens = hidden_states.shape[1]

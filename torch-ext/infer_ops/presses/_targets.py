@@ -31,10 +31,10 @@ def find_targets(model: Any) -> Targets:
     paths = [path for path, module in modules.items() if _is_text_attention(path, module, config)]
     paths = [path for path in paths if modules[path].layer_idx in full]
     if sorted(modules[path].layer_idx for path in paths) != full:
-        raise NotImplementedError(
-            f"a press cannot serve {config.model_type}, whose layers do not each make one call to transformers' "
-            "attention interface. Run it without one"
-        )
+        cause = "whose layers do not each make one call to transformers' attention interface"
+        if private.has_own_attention(text_config(config)):
+            cause = "which does not attend through transformers' attention interface"
+        raise NotImplementedError(f"a press cannot serve {config.model_type}, {cause}. Run it without one")
     if not full:
         warnings.warn(f"no layer of {type(model).__name__} has full attention, so the press does nothing", stacklevel=4)
         return Targets([], [], [], has_windows=True)

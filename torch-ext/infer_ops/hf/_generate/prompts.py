@@ -145,6 +145,8 @@ def _padded(input_ids: Tensor, inputs: dict[str, Any], device: torch.device) -> 
 
 def _positions(position_ids: Tensor, real: np.ndarray) -> np.ndarray:
     """Models with several axes of positions give text the same one on each."""
+    if position_ids.is_floating_point() and torch.equal(position_ids, position_ids.round()):
+        position_ids = position_ids.long()  # Qwen3-Omni counts them in floats
     given = check.tensor("position_ids", position_ids, check.INDICES, dims=(2, 3)).cpu().numpy().astype(np.int64)
     if given.shape[-1] != real.shape[1] or given.shape[-2] not in (1, len(real)):
         raise ValueError(f"position_ids must have the shape of the prompt, {list(real.shape)}; got {list(given.shape)}")
