@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .._models.attention_call import model_type
 from ._layers import Inputs, record, with_call
 from ._observed import Observed, listening
 from ._targets import Targets
@@ -44,6 +45,7 @@ class Block:
         self.real: Tensor | None = None  # False for padding in the layers' keys
         self.positions: Tensor | None = None
         self.observed: dict[Module, Observed] = {}
+        self.finished: set[Module] = set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -63,6 +65,7 @@ class Block:
         finally:
             self.in_forward = False
             self.observed.clear()
+            self.finished.clear()
 
     @torch.no_grad()
     def after_attention(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -70,10 +73,19 @@ class Block:
         cache = _find_cache([*args, *kwargs.values()])
         if cache is None:
             return
+        if module in self.finished:
+            raise NotImplementedError(
+                f"a press cannot serve {model_type(module)}, which runs a layer more than once in each forward pass. "
+                "Run it without one"
+            )
+        if self.in_forward:
+            self.finished.add(module)
         layer = _own_layers(cache, [module.layer_idx])[0]
         hidden_states = args[0] if args else kwargs["hidden_states"]
         tokens = hidden_states.shape[1]
-        attentions = output[1] if isinstance(output[1], Tensor) and output[1].dim() == 4 else None
+        attentions = None
+        if isinstance(output[1], Tensor) and output[1].dim() == 4:
+            attentions = output[1]
 
         if kwargs.get("position_ids") is None:
             kwargs = kwargs | {"position_ids": self.positions}
@@ -83,7 +95,8 @@ class Block:
             kwargs = with_call(kwargs, observed)
         real_inputs = None if self.real is None else self.real[:, -tokens:]
         inputs = Inputs(hidden_states, attentions, kwargs, self.real, real_inputs)
-        self.press._after_attention(module, layer, inputs, _held(layer) == tokens, self.number)
+        is_prompt = _held(layer) == tokens
+        self.press._after_attention(module, layer, inputs, is_prompt, self.number)
 
     def _remember_first_call(self, module: Module, observed: Observed) -> None:
         if module in self.targets.attention:
@@ -123,7 +136,8 @@ class Block:
         if given is not None and given.shape[1] > keys:
             removed_real = given.to(real.device).sum(1, keepdim=True) - real.sum(1, keepdim=True)
             removed = torch.arange(past.removed, 0, -1, device=real.device) <= removed_real
-        return arguments | {"attention_mask": torch.cat([removed, real], 1).long()}
+        mask = torch.cat([removed, real], 1).long()
+        return arguments | {"attention_mask": mask}
 
     def _first_layer(self, cache: Any) -> Any:
         """The first layer that the press works on, if it exists yet."""
