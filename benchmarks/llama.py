@@ -4,23 +4,18 @@ import functools
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from . import shapes
 
 
 @functools.cache
 def model() -> Any:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    config = LlamaConfig(
-        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=2**20
-    )
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+    return shapes.build(shapes.LLAMA_8B)
 
 
 def prompt(tokens: int) -> Tensor:
-    return torch.randint(128256, (1, tokens), device="cuda")
+    return shapes.prompts(model(), 1, tokens)
 
 
 def cache_keyword(model: Any) -> str:

@@ -1,9 +1,11 @@
 """Times infer-ops beside the peers that are installed, and writes the tables and plots of the docs."""
 
 import argparse
+import gc
 import importlib.metadata
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,10 @@ from typing import Any
 import kernels
 import torch
 
-from . import compare, compression, generate, offload, padding, report, sampling, timing
+from . import compare, compression, offload, padding, report, sampling, timing
 from .attention import host_time, invariance, merge, paged, prefill, warmup
+from .generate import first_call, many, reuse, steps, windows
+from .generate.peers import Peers
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -37,10 +41,19 @@ PAGES: dict[str, Callable[[Any], str]] = {
     "batch_invariant": invariance.batch_invariant,
     "host_time": host_time.host_time,
     "warmup": warmup.warmup,
-    "generate": generate.generate,
+    "generate_first_call": first_call.first_call,
+}
+# These are also told which of transformers' loops to time.
+GENERATE_PAGES: dict[str, Callable[[Any, Peers], str]] = {
+    "generate": steps.llama,
+    "generate_small": steps.qwen3_small,
+    "generate_moe": steps.qwen3_moe,
+    "generate_reuse": reuse.reuse,
+    "generate_many": many.many,
+    "generate_windows": windows.windows,
 }
 # Each gets a process of its own: transformers' default is far quicker at lengths that its process has already met.
-MODEL_PAGES = "offloaded_cache", "compressed_cache", "generate"
+MODEL_PAGES = "offloaded_cache", "compressed_cache"
 # How `--against` times the pages that it can. It can time every suite.
 PAGE_COMPARISONS: dict[str, Callable[[compare.Builds], Iterator[compare.Row]]] = {
     "batch_invariant": lambda builds: compare.on_gpu(builds, invariance.workloads()),
@@ -48,7 +61,7 @@ PAGE_COMPARISONS: dict[str, Callable[[compare.Builds], Iterator[compare.Row]]] =
     "padding": lambda builds: compare.on_wall_clock(builds, [padding.workload()], padding.ROUNDS),
     "offload": lambda builds: compare.on_wall_clock(builds, offload.workloads(), offload.ROUNDS),
 }
-NAMES = [*SUITES, *PAGES]
+NAMES = [*SUITES, *PAGES, *GENERATE_PAGES]
 COMPARABLE = [*SUITES, *PAGE_COMPARISONS]
 
 
@@ -62,10 +75,13 @@ def describe_machine() -> str:
     return ", ".join(parts)
 
 
-def write_page(ops: Any, name: str, folder: Path) -> None:
+def write_page(ops: Any, name: str, folder: Path, peers: Peers) -> None:
     if name in SUITES:
         title = SUITES[name].__doc__ or name
         body = run_suite(ops, name, title, folder)
+    elif name in GENERATE_PAGES:
+        title = GENERATE_PAGES[name].__doc__ or name
+        body = GENERATE_PAGES[name](ops, peers)
     else:
         title = PAGES[name].__doc__ or name
         body = PAGES[name](ops)
@@ -82,17 +98,26 @@ def run_suite(ops: Any, name: str, title: str, folder: Path) -> str:
     return f"{report.table(results)}\n![Ratios]({name}.png)\n"
 
 
-def write_pages(names: list[str], build: Path, folder: Path) -> None:
+def write_pages(names: list[str], build: Path, folder: Path, peers: Peers) -> None:
+    """A page that fails does not cost the later ones."""
     ops = kernels.get_local_kernel(build)
     folder.mkdir(parents=True, exist_ok=True)
+    failed = []
     for name in names:
+        gc.collect()  # the last page's model
         torch.cuda.empty_cache()
-        if name in MODEL_PAGES and names != [name]:
-            options = ["--build", str(build.resolve()), "--out", str(folder.resolve())]
-            subprocess.run([sys.executable, "-m", "benchmarks.run", name, *options], cwd=ROOT, check=True)
-        else:
-            torch.manual_seed(0)
-            write_page(ops, name, folder)
+        try:
+            if name in MODEL_PAGES and names != [name]:
+                options = ["--build", str(build.resolve()), "--out", str(folder.resolve())]
+                subprocess.run([sys.executable, "-m", "benchmarks.run", name, *options], cwd=ROOT, check=True)
+            else:
+                torch.manual_seed(0)
+                write_page(ops, name, folder, peers)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        sys.exit(f"these pages failed: {', '.join(failed)}")
 
 
 def compare_builds(names: list[str], build: Path, against: Path) -> None:
@@ -119,6 +144,12 @@ def main() -> None:
     parser.add_argument(
         "--against", type=Path, metavar="BUILD", help="print our times over those of another build, and write nothing"
     )
+    parser.add_argument(
+        "--peers",
+        choices=[each.name.lower() for each in Peers],
+        default="all",
+        help="which of transformers' loops the generate pages time: quick leaves out torch.compile and generate_batch",
+    )
     args = parser.parse_args()
     for name in args.suites:
         if name not in NAMES:
@@ -131,7 +162,7 @@ def main() -> None:
     if args.against:
         compare_builds(args.suites or COMPARABLE, args.build, args.against)
     else:
-        write_pages(args.suites or NAMES, args.build, args.out)
+        write_pages(args.suites or NAMES, args.build, args.out, Peers[args.peers.upper()])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,96 @@
+"""Times one `model.generate` call as its user sees it, and checks its tokens."""
+
+import itertools
+import statistics
+import sys
+import time
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Run(NamedTuple):
+    """The times are in milliseconds."""
+
+    total: float
+    first_token: float
+    step: float  # the median gap between tokens
+    sequences: Tensor
+    stats: Any  # None from transformers' loop
+
+
+class Clock:
+    """A streamer. Tokens reach it on the host, so the work behind them has ended."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(now())
+
+    def end(self) -> None:
+        pass
+
+
+def now() -> float:
+    return 1000 * time.perf_counter()
+
+
+def now_when_idle(model: Any) -> float:
+    if model.device.type == "cuda":
+        torch.cuda.synchronize()
+    return now()
+
+
+def run(model: Any, ids: Tensor, count: int, **options: Any) -> Run:
+    """One call for `count` new tokens, of which there must be two or more."""
+    clock = Clock()
+    mask = torch.ones_like(ids)
+    start = now_when_idle(model)
+    out = model.generate(
+        ids, attention_mask=mask, max_new_tokens=count, streamer=clock, return_dict_in_generate=True, **options
+    )
+    total = now_when_idle(model) - start
+    assert out.sequences.shape[1] == ids.shape[1] + count, "the call ended early"
+
+    _, *arrivals = clock.times  # a streamer gets the prompt first
+    gaps = sorted(after - before for before, after in itertools.pairwise(arrivals))
+    stats = out.get("stats")
+    if stats is not None:
+        gaps = gaps[-stats.steps :]  # the tokens that one step yields arrive together
+    return Run(total, arrivals[0] - start, statistics.median(gaps), out.sequences, stats)
+
+
+def warm_runs(model: Any, ids: Tensor, count: int, rounds: int, **options: Any) -> Run:
+    """The medians of `rounds` calls. The call before them is checked, and not timed."""
+    check(model, run(model, ids, count, **options).sequences, count, options.get("top_k", 1))
+    return medians([run(model, ids, count, **options) for _ in range(rounds)])
+
+
+def medians(runs: list[Run]) -> Run:
+    return runs[-1]._replace(
+        total=statistics.median(each.total for each in runs),
+        first_token=statistics.median(each.first_token for each in runs),
+        step=statistics.median(each.step for each in runs),
+    )
+
+
+def plain_logits(model: Any, sequence: Tensor, count: int) -> Tensor:
+    """Those from which the last `count` tokens of one sequence were chosen, in one pass of transformers' own."""
+    return model(sequence[None, :-1], use_cache=False, logits_to_keep=count).logits[0].float()
+
+
+def check(model: Any, sequences: Tensor, count: int, top_k: int = 1) -> None:
+    """In bf16, loops part at the first near tie. So each new token of the last row must be near the best `top_k`."""
+    logits = plain_logits(model, sequences[-1], count)
+    chosen = logits.gather(1, sequences[-1, -count:, None])[:, 0]
+    lowest_allowed = logits.topk(top_k).values[:, -1]
+    worst = float(((lowest_allowed - chosen) / logits.std(1)).max())
+    assert worst < 1.5, f"a token is {worst:.2f} standard deviations below the best; one at random is about 4"
+
+
+def show(*cells: str) -> list[str]:
+    """Prints a row as soon as it is measured, so that a run that is cut short is still of use."""
+    print(*cells, sep=" | ", file=sys.stderr, flush=True)
+    return list(cells)
