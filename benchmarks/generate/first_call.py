@@ -24,7 +24,9 @@ def first_call(ops: Any) -> str:
     command = [sys.executable, "-m", __name__, str(Path(ops.__file__).resolve().parent)]
     with tempfile.TemporaryDirectory() as cache:
         for state in "Empty", "Filled by that run":
-            printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": cache}, text=True)
+            printed = subprocess.check_output(
+                command, cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": cache}, text=True
+            )
             lines.append(show(state, *printed.split()[-2:]))
     return f"{markdown(lines)}\nEach call reads {steps.SHORT.tokens} tokens and writes {steps.NEW_TOKENS}.\n"
 

@@ -80,11 +80,13 @@ def _check_logprobs(model: Any, prompt: list[int], completion: Any) -> None:
 
 def _theirs(model: Any, requests: Requests) -> float:
     from transformers import GenerationConfig
+    from transformers.generation.continuous_batching.utils import WorkloadHints
 
     config = GenerationConfig(do_sample=True, temperature=TEMPERATURE, top_k=0, eos_token_id=-1, max_new_tokens=LONGEST)
     # Reversed, since the peer would re-use the prefixes of equal prompts.
     warm_up = Requests([prompt[::-1] for prompt in requests.prompts], [WARM_UP_TOKENS] * REQUESTS)
-    with model.continuous_batching_context_manager(generation_config=config) as manager:
+    hints = WorkloadHints(max_prompt_length=LONGEST, max_generated_length=LONGEST, num_requests=REQUESTS)
+    with model.continuous_batching_context_manager(config, timeout=5, workload_hints=hints) as manager:
         _serve(manager, warm_up)
         start = calls.now()
         _serve(manager, requests)

@@ -34,13 +34,16 @@ def cache_page(ops, monkeypatch):
         monkeypatch.setattr(llama, "forward", spoil)
         return offload.offloaded_cache(ops)
 
+    def new_cache(offloading=False, **options):
+        return Peer() if offloading else resident(**options)
+
     model = models.tiny("llama", "cpu")
     forward = llama.forward
     resident = transformers.DynamicCache
     monkeypatch.setattr(llama, "model", lambda: model)
     monkeypatch.setattr(llama, "prompt", lambda _: torch.arange(1, 21)[None])
     monkeypatch.setattr(timing, "wall", lambda calls, _: dict.fromkeys(calls, 1.0))
-    monkeypatch.setattr("transformers.DynamicCache", lambda offloading=False: Peer() if offloading else resident())
+    monkeypatch.setattr("transformers.DynamicCache", new_cache)
     return page
 
 

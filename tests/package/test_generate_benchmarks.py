@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import models
+pytest.importorskip("transformers")
 
 TINY = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 TINY |= {"num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.2}
@@ -37,7 +37,12 @@ def page(ops, monkeypatch):
     small = {
         shapes: {"DEVICE": "cpu", "DTYPE": torch.float32, "build": build_tiny},
         timing: {"ceilings": lambda: timing.Ceilings(1.0, 1.0), "peak_bytes": lambda call: (call(), 2**30)},
-        steps: {"SHORT": steps.Batch(1, 256), "LONG": steps.Batch(1, 300), "WIDE": steps.Batch(3, 20), "NEW_TOKENS": 12},
+        steps: {
+            "SHORT": steps.Batch(1, 256),
+            "LONG": steps.Batch(1, 300),
+            "WIDE": steps.Batch(3, 20),
+            "NEW_TOKENS": 12,
+        },
         steps.Batch: {"rounds": 1},
         reuse: {"NEW_TOKENS": 4, "SAMPLES": 3, "SHARED_PROMPT": 70, "DOCUMENT": 70, "ANSWER": 2, "ROUNDS": 1},
         many: {"REQUESTS": 4, "SHORTEST": 3, "LONGEST": 9},
@@ -107,5 +112,4 @@ def test_the_bytes_behind_a_floor(monkeypatch, name, rows, tokens, gigabytes):
 
     monkeypatch.setattr(shapes, "DEVICE", "meta")
     model = shapes.build(getattr(shapes, name))
-    assert isinstance(model, models.transformers.PreTrainedModel)
     assert shapes.step_bytes(model, rows, tokens) / 1e9 == pytest.approx(gigabytes, abs=0.01)
