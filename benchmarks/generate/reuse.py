@@ -15,8 +15,8 @@ from .peers import Attempts, Peers, cell
 NEW_TOKENS = 32
 SAMPLES = 16
 SHARED_PROMPT = 2**13
-DOCUMENT = 2**15
 QUESTION = 32
+DOCUMENT = 2**15 - QUESTION
 ANSWER = 8
 ROUNDS = 5
 
@@ -46,10 +46,11 @@ def reuse(ops: Any, peers: Peers) -> str:
         f"Peak memory of {SAMPLES} samples, besides the weights (GiB)",
         f"First token of the first question on a document of {DOCUMENT:,} (ms)",
         "First token of the second question (ms)",
-        "First token of the fifth question (ms)",
+        "First token of the third question (ms)",
+        "First token of the fourth question (ms)",
     ]
     our_column = [added, *best_of, *questions]
-    their_column = [their_added, *(their_best_of or [None] * 4), *(their_questions or [None] * 3)]
+    their_column = [their_added, *(their_best_of or [None] * 4), *(their_questions or [None] * 4)]
     lines = [["Work", timing.OURS, "transformers"]]
     for name, our_figure, their_figure in zip(names, our_column, their_column, strict=True):
         lines.append([name, cell(our_figure), cell(their_figure)])
@@ -87,8 +88,9 @@ def _our_questions(ops: Any, model: Any) -> list[float]:
         options = {"custom_generate": ops.hf.generate, llama.cache_keyword(model): ops.hf.PagedCache(model.config)}
         return [_ask(model, document, options) for _ in range(count)]
 
-    calls.check(model, ask(3)[-1].sequences, ANSWER)
-    return _first_second_and_fifth(ask(5))
+    calls.check(model, ask(2)[-1].sequences, ANSWER)
+    ops.hf.release(model)  # the kernels stay compiled, but the engine is to meet each question's shape anew
+    return [run.first_token for run in ask(4)]
 
 
 def _their_questions(model: Any) -> list[float]:
@@ -105,13 +107,9 @@ def _their_questions(model: Any) -> list[float]:
         return runs
 
     calls.check(model, ask(2)[-1].sequences, ANSWER)
-    return _first_second_and_fifth(ask(5))
+    return [run.first_token for run in ask(4)]
 
 
 def _ask(model: Any, document: Tensor, options: dict[str, Any]) -> Run:
     ids = torch.cat([document, shapes.prompts(model, 1, QUESTION)], 1)
     return calls.run(model, ids, ANSWER, **options)
-
-
-def _first_second_and_fifth(runs: list[Run]) -> list[float]:
-    return [runs[index].first_token for index in (0, 1, 4)]

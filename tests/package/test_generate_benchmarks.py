@@ -66,7 +66,7 @@ def rows_of(text):
         ("generate", 8),
         ("generate_small", 5),
         ("generate_moe", 3),
-        ("generate_reuse", 8),
+        ("generate_reuse", 9),
         ("generate_many", 2),
         ("generate_windows", 1),
     ],
