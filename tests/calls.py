@@ -25,7 +25,8 @@ def arguments(ops, name):
 
 def emptied(name, given):
     """The arguments without their sequences; for one request, without its tokens. Pools and heads stay."""
-    kept = "k_cache", "v_cache", "k_buffer", "v_buffer", "rotary_cos", "rotary_sin"
+    kept = "k_cache", "v_cache", "k_buffer", "v_buffer", "rotary_cos", "rotary_sin", "cos", "sin"
+    kept += "weight", "bias", "gate_weight", "gate_bias", "up_weight", "up_bias", "gate_up", "down"
     per_head = "sinks", "s_aux", "alibi_slopes", "k_scale", "scale_q", "scale_k", "scale_v"
     result = given | {key: 0 for key in given if key == "token_num"}
     for key, value in given.items():
@@ -137,6 +138,27 @@ def offloaded():
     return given | {"k_cpu": given["k"], "v_cpu": given["v"]} | qkv(2, names=("q", "k_tail", "v_tail"), keys=3)
 
 
+def fused_rows():
+    rows = {name: torch.randn(3, 8) for name in ("x", "residual", "gate", "up", "logits")}
+    return rows | {"weight": torch.randn(8), "eps": 0.25, "zero_centered": True, "k": 2}
+
+
+def fused_products():
+    matrices = {name: torch.randn(8, 8) for name in ("weight", "gate_weight", "up_weight")}
+    return fused_rows() | matrices | {name: torch.randn(8) for name in ("bias", "gate_bias", "up_bias")}
+
+
+def fused_rope():
+    angles = {"cos": torch.rand(6, 4), "sin": torch.rand(6, 4), "rotary_dim": 8, "interleaved": True}
+    return paged() | qkv(2, queries=6) | angles | {"k_scale": 2.0}
+
+
+def fused_experts():
+    choice = {"indices": ints([0, 1], [3, 1], [2, 0]), "weights": torch.rand(3, 2)}
+    return fused_rows() | choice | {"gate_up": torch.randn(4, 12, 8), "down": torch.randn(4, 8, 6)}
+
+
+FUSED_ROWS = "rms_norm", "add_rms_norm", "activation", "gated_activation", "top_k_routing"
 SAMPLERS = """softmax top_k_mask_logits top_k_renorm_probs top_p_renorm_probs sampling_from_logits sampling_from_probs
 top_k_sampling_from_probs top_p_sampling_from_probs min_p_sampling_from_probs top_k_top_p_sampling_from_logits
 top_k_top_p_sampling_from_probs chain_speculative_sampling""".split()
@@ -161,5 +183,9 @@ CALLS = {
     **dict.fromkeys(["get_padding_offset", "unpad", "pad"], padding),
     **dict.fromkeys(["compress_kv", "scores.key_norm", "scores.key_difference", "scores.attention_mass"], compression),
     **dict.fromkeys(["filter_logits", "sample", "verify", "verify_tree"], sampling),
+    **{f"fused.{name}": fused_rows for name in FUSED_ROWS},
+    **dict.fromkeys(["fused.linear", "fused.gated_linear"], fused_products),
+    **dict.fromkeys(["fused.rope", "fused.rope_and_write_kv"], fused_rope),
+    "fused.experts": fused_experts,
     **{f"{FLASHINFER}sampling.{name}": probabilities for name in SAMPLERS},
 }

@@ -65,12 +65,13 @@ def in_reverse_order(key, value):
 
 
 def test_no_function_is_left_out(ops):
-    modules = ["", "scores.", "compat.sglang.", calls.FLASHINFER, calls.FLASHINFER + "sampling."]
+    modules = ["", "fused.", "scores.", "compat.sglang.", calls.FLASHINFER, calls.FLASHINFER + "sampling."]
     names = {
         prefix + key for prefix in modules for key in (calls.function(ops, prefix[:-1]) if prefix else ops).__all__
     }
     functions = {name for name in names if inspect.isfunction(calls.function(ops, name))}
-    others = {"sharded_attention", "warmup"}  # one needs a process group, and the other returns nothing
+    # These need a process group, return nothing, and take lists of tensors.
+    others = {"sharded_attention", "warmup", "fused.linears"}
     assert functions - others - set(calls.CALLS) == {calls.FLASHINFER + "single_prefill_with_kv_cache_return_lse"}
 
 

@@ -1,15 +1,31 @@
 """Layers for `kernels.kernelize`, which puts their `forward` on a module that has the same signature.
 
-They have no state: `self` is that module, and the annotated attributes are those that it must have.
+They have no state: `self` is that module, and the annotated attributes are those that it must have. From `RMSNorm`
+on, they have the names and the signatures that transformers marks its own modules with.
 """
 
+import torch
 from torch import Tensor, nn
 
+from . import fused
 from .attention import attention, paged_attention
 from .kv_cache import write_kv
 from .sampling import sample
 
-__all__ = ["CausalAttention", "PagedAttention", "Sampler"]
+__all__ = [
+    "CausalAttention",
+    "FastGELU",
+    "GeLU",
+    "GeluTanh",
+    "NewGELU",
+    "PagedAttention",
+    "QuickGELU",
+    "RMSNorm",
+    "RMSNormZeroCentered",
+    "Sampler",
+    "SiLU",
+    "rotary_pos_emb",
+]
 
 
 class CausalAttention(nn.Module):
@@ -49,3 +65,102 @@ class Sampler(nn.Module):
         self, logits: Tensor, temperature: float | Tensor = 1.0, top_k: int | Tensor = 0, top_p: float | Tensor = 1.0
     ) -> Tensor:
         return sample(logits, temperature, top_k, top_p)
+
+
+class RMSNorm(nn.Module):
+    """`fused.rms_norm`, as in Llama. As there, a weight of a wider dtype gives a result of that dtype."""
+
+    has_backward = False
+    can_torch_compile = True
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
+        return fused.rms_norm(hidden_states.to(dtype), self.weight, self.variance_epsilon)
+
+
+class RMSNormZeroCentered(nn.Module):
+    """`fused.rms_norm` with `zero_centered=True`, as in Gemma and Qwen3.5."""
+
+    has_backward = False
+    can_torch_compile = True
+    weight: Tensor
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fused.rms_norm(x, self.weight, self.eps, zero_centered=True)
+
+
+class rotary_pos_emb(nn.Module):
+    """`fused.rope` in place of `apply_rotary_pos_emb`. `unsqueeze_dim` is the dimension of the heads."""
+
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+        dtype = torch.promote_types(q.dtype, cos.dtype)
+        q = q.to(dtype).movedim(unsqueeze_dim, -2)
+        k = k.to(dtype).movedim(unsqueeze_dim, -2)
+        q, k = fused.rope(q, k, cos, sin, rotary_dim=cos.shape[-1])
+        return q.movedim(-2, unsqueeze_dim), k.movedim(-2, unsqueeze_dim)
+
+
+class SiLU(nn.Module):
+    """`fused.activation` with "silu"."""
+
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused.activation(input, "silu")
+
+
+class GeLU(nn.Module):
+    """`fused.activation` with "gelu"."""
+
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused.activation(input, "gelu")
+
+
+class GeluTanh(nn.Module):
+    """`fused.activation` with "gelu_tanh"."""
+
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused.activation(input, "gelu_tanh")
+
+
+class NewGELU(nn.Module):
+    """`fused.activation` with "gelu_tanh"."""
+
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused.activation(input, "gelu_tanh")
+
+
+class FastGELU(nn.Module):
+    """`fused.activation` with "gelu_tanh"."""
+
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused.activation(input, "gelu_tanh")
+
+
+class QuickGELU(nn.Module):
+    """`fused.activation` with "quick_gelu"."""
+
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused.activation(input, "quick_gelu")

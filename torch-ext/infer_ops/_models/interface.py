@@ -16,6 +16,7 @@ from .errors import refuse
 from .patterns import Pattern, recognise
 
 NAME = "infer_ops_generate"
+SCORING_NAMES = "scaling", "softcap", "s_aux"  # among the keywords of a call to attention
 
 
 class WindowMask:
@@ -60,6 +61,11 @@ class Pass(ABC):
         """From `[B, heads, T, dim]` to `[B, T, heads, dim]`."""
 
 
+def scoring_of(arguments: dict[str, Any]) -> Scoring:
+    scale, softcap, sinks = map(arguments.get, SCORING_NAMES)
+    return Scoring(scale, softcap or None, sinks)
+
+
 class StorePass(Pass):
     def __init__(self, step: Step, store: Store) -> None:
         super().__init__()
@@ -67,7 +73,6 @@ class StorePass(Pass):
         self.store = store
 
     def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
-        scoring = Scoring(arguments.get("scaling"), arguments.get("softcap") or None, arguments.get("s_aux"))
         # Under autocast, rotary embedding leaves the queries and keys in fp32.
         q = q.transpose(1, 2).to(v.dtype)
         k = k.transpose(1, 2).to(v.dtype)
@@ -75,7 +80,7 @@ class StorePass(Pass):
         destination = self.destination()
         if destination is not None:
             write_kv(k, v, *destination)
-        return self.attend_to_written(module, q, k, v, scoring)
+        return self.attend_to_written(module, q, k, v, scoring_of(arguments))
 
     def destination(self) -> Destination | None:
         return self.store.destination(self.layers, self.step)

@@ -152,10 +152,12 @@ def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
     original = GenerationMixin._extract_generation_mode_kwargs
 
     @functools.wraps(original)
-    def extract(model: Any, custom_generate: Any, *args: Any, **kwargs: Any) -> Any:
+    def extract(model: Any, custom_generate: Any, kwargs: dict[str, Any], *args: Any, **others: Any) -> Any:
         if getattr(custom_generate, "func", custom_generate) is not function:  # `func` is that of a partial
-            return original(model, custom_generate, *args, **kwargs)
-        arguments = original(model, None, *args, **kwargs)
+            return original(model, custom_generate, kwargs, *args, **others)
+        arguments = original(model, None, kwargs, *args, **others)
+        if "fuse" in kwargs:
+            arguments["fuse"] = kwargs.pop("fuse")
         if "assistant_model" in arguments:
             arguments["draft_model"] = arguments.pop("assistant_model")
         return arguments
@@ -297,14 +299,14 @@ def _adapter_names(hook: Hook) -> list[str] | None:
     return None
 
 
-def _is_adapter_layer(module: Module) -> bool:
+def is_adapter_layer(module: Module) -> bool:
     return "_disable_adapters" in vars(module) and "_active_adapter" in vars(module)
 
 
 def adapter_settings(model: Module) -> list[Any]:
     if "peft" not in sys.modules:
         return []
-    layers: list[Any] = list(filter(_is_adapter_layer, model.modules()))
+    layers: list[Any] = list(filter(is_adapter_layer, model.modules()))
     return [(layer.active_adapters, layer.disable_adapters, getattr(layer, "scaling", None)) for layer in layers]
 
 
@@ -314,7 +316,7 @@ class AdapterSwitch:
     BASE = "__base__"
 
     def __init__(self, modules: Iterable[Module]) -> None:
-        layers: list[Any] = list(filter(_is_adapter_layer, modules))
+        layers: list[Any] = list(filter(is_adapter_layer, modules))
         self._own_settings = {layer: (layer._active_adapter, layer._disable_adapters) for layer in layers}
         self._active: str | None = None
         self.exist = bool(layers)

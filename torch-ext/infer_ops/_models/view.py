@@ -13,7 +13,7 @@ from torch import Tensor
 from .._engine.request import RopeRule, Variant
 from .._engine.step import Step
 from .._engine.stores.base import LayerSpec, Store
-from . import interface, private, probe, rotary
+from . import fusions, interface, private, probe, rotary
 from .errors import ADVICE, FEATURE, NeedsTransformersLoop, refuse
 from .hooks import HookEdited, Hooks
 from .interface import Pass, StorePass
@@ -48,7 +48,7 @@ def check_model(model: Any, device: torch.device) -> None:
 
 
 class ModelView:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, fuse: bool = True) -> None:
         self.device = model.device
         check_model(model, self.device)
         interface.register()
@@ -71,6 +71,7 @@ class ModelView:
             for twin in filter(rotary.is_rotary, copies.values()):
                 twin.forward = rotary.RotaryForLength(twin, rope, self._rope_length)
         self.spec = self._find_spec(config, rope)
+        self.fused = self._fuse() if fuse else {}  # the kind of each fusion, by its module's name
 
     def __call__(self, step: Step, store: Store) -> Tensor:
         """The logits `[B, kept, V]`."""
@@ -124,9 +125,22 @@ class ModelView:
             for name in config.sub_configs:
                 self._set_config(getattr(config, name, None))
 
-    def _probe(self, rows: int, width: int) -> tuple[probe.ProbePass, list[list[Tensor]]]:
+    def _repeating_step(self, rows: int, width: int) -> Step:
         vocabulary = getattr(text_config(self.root.config), "vocab_size", 0)
-        step = probe.repeating_step(rows, width, vocabulary, self.device)
+        return probe.repeating_step(rows, width, vocabulary, self.device)
+
+    def _fuse(self) -> dict[str, str]:
+        """A global hook watches every module, and autocast changes what each computes."""
+        if private.has_global_hooks() or torch.is_autocast_enabled(self.device.type):
+            return {}
+        self.hooks.are_muted = True
+        try:
+            return fusions.fuse(self.root, self.hooks.hooked, self._repeating_step(2, 3), self.forward)
+        finally:
+            self.hooks.are_muted = False
+
+    def _probe(self, rows: int, width: int) -> tuple[probe.ProbePass, list[list[Tensor]]]:
+        step = self._repeating_step(rows, width)
         current = probe.ProbePass()
         logits = self.forward(step, current)
         return current, probe.results_by_token(current, step, logits)

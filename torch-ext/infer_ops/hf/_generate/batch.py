@@ -15,6 +15,7 @@ from ..._engine.scheduler import Scheduler
 from ..._models import private
 from ..._models.errors import NeedsTransformersLoop, refuse
 from ..._models.view import ModelSpec
+from ..._runtime import checks as check
 from ...presses._hooks import is_pressed
 from .._cache import BatchCache
 from .._compressed import CompressedCache
@@ -39,15 +40,17 @@ def generate(
     assistant_model: Any = None,
     tokenizer: Any = None,
     synced_gpus: bool = False,
+    fuse: bool = True,
     **model_kwargs: Any,
 ) -> Tensor | Output:
     """Decodes over a paged cache, with each step a CUDA graph. Pass it to `model.generate` as `custom_generate`.
 
-    transformers fills in the arguments, and has already used `tokenizer` for the stop strings.
+    transformers fills in the arguments, and has already used `tokenizer` for the stop strings. With `fuse=False`,
+    every module of the model runs as it is, and none is replaced by the ops of `fused`.
 
     Returns:
         The prompts and their new tokens. With `return_dict_in_generate=True`, transformers' record of them, with
-        `stats` added: `steps`, `replays`, `drafted`, `accepted` and `kv_bytes`.
+        `stats` added: `steps`, `replays`, `drafted`, `accepted`, `kv_bytes` and `fused`.
     """
     if synced_gpus:
         refuse("synced_gpus")
@@ -59,7 +62,7 @@ def generate(
     call = Call(model, input_ids, generation_config, chosen, streamer, model_kwargs)
     try:
         with running_on(model.device):
-            output = call.run()
+            output = call.run(check.flag("fuse", fuse))
     except NeedsTransformersLoop as error:
         if not call.can_hand_over:
             raise
@@ -97,7 +100,7 @@ class Call:
         is_watched = self.streamer is not None or self.settings.criteria or self.settings.processors is not None
         return not (is_watched and self.transcript is not None and self.transcript.released)
 
-    def run(self) -> Output:
+    def run(self, fuse: bool) -> Output:
         model = self.model
         if is_pressed(model):
             raise NeedsTransformersLoop("a press around the call (hf.CompressedCache compresses inside this loop)")
@@ -105,7 +108,7 @@ class Call:
             advice = "Pass hf.PagedCache, hf.OffloadedCache, hf.CompressedCache or none"
             refuse(f"a {type(self.cache).__name__} as {self.cache_name}", advice)
 
-        with engine_of(model) as engine, contextlib.ExitStack() as stack:
+        with engine_of(model, fuse) as engine, contextlib.ExitStack() as stack:
             return self._run_on(engine, stack)
 
     def _run_on(self, engine: Engine, stack: contextlib.ExitStack) -> Output:
@@ -147,7 +150,9 @@ class Call:
         if self.cache is not None:
             fields[self.cache_name] = self.cache
         kv_bytes = scheduler.store.needed_bytes + (draft_store.needed_bytes if draft_store else 0)
-        return Output(**fields).with_stats(Stats(**vars(loop.counts), kv_bytes=kv_bytes))
+        stats = Stats(**vars(loop.counts), kv_bytes=kv_bytes)
+        stats.fused = dict(engine.view.fused)
+        return Output(**fields).with_stats(stats)
 
     def _requests(self, prompt: PaddedPrompt, engine: Engine) -> list[Request]:
         chosen = self.settings

@@ -26,9 +26,10 @@ _idle: weakref.WeakKeyDictionary[Module, "Engine"] = weakref.WeakKeyDictionary()
 
 
 class Engine:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, fuse: bool) -> None:
+        self.fuse = fuse
         self.snapshot = snapshot.Snapshot(model)
-        self.view = ModelView(model)
+        self.view = ModelView(model, fuse)
         self.runner = Runner(self.view, self.view.device)
         self._own_store = PagedStore(self.view.spec.layers, self.view.device)
         self._settings: Any = None
@@ -65,12 +66,12 @@ def check_model_if_new(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def engine_of(model: Any) -> Iterator[Engine]:
+def engine_of(model: Any, fuse: bool) -> Iterator[Engine]:
     """An engine that meets an exception is dropped. So is one with hooks, since a graph would freeze their state."""
     engine = _idle.pop(model, None)
-    if engine is not None and not engine.snapshot.matches(model):
+    if engine is not None and (engine.fuse != fuse or not engine.snapshot.matches(model)):
         engine = None  # frees its memory first
-    engine = engine or Engine(model)
+    engine = engine or Engine(model, fuse)
     yield engine
     engine.trim()
     if not engine.view.hooks.exist:

@@ -57,6 +57,7 @@ def generate_many(
     assistant_model: Any = None,
     num_assistant_tokens: int | None = None,
     prefill_chunk_size: int | None = None,
+    fuse: bool = True,
 ) -> list[Completion]:
     """Continues each prompt as if it were alone, and returns one `Completion` for each, in order.
 
@@ -75,7 +76,7 @@ def generate_many(
             Default: drawn from torch's generator.
         adapter_names: the PEFT adapter to use, or `"__base__"` for none. Default: the active one.
         eos_token_id: the tokens that end any completion, or `[]` for none. Default: the model's.
-        prompt_lookup_num_tokens: this and the last three are as for `hf.generate`.
+        prompt_lookup_num_tokens: this and the last four are as for `hf.generate`.
     """
     base = base_model(model)
     if cache is not None and not isinstance(cache, PagedCache):
@@ -96,10 +97,11 @@ def generate_many(
     config.num_assistant_tokens = num_assistant_tokens
     speculation = settings.read_speculation(config, assistant_model)
     chunk = settings.count("prefill_chunk_size", prefill_chunk_size, settings.PREFILL_CHUNK)
+    fuse = check.flag("fuse", fuse)
     if not rows:
         return []
 
-    with running_on(base.device), engine_of(base) as engine, contextlib.ExitStack() as stack:
+    with running_on(base.device), engine_of(base, fuse) as engine, contextlib.ExitStack() as stack:
         requests = []
         for index, row in enumerate(rows):
             fields = {"max_new_tokens": limits[index], "min_new_tokens": leasts[index], "sampling": options[index]}

@@ -1,17 +1,25 @@
 """What `hf.generate` returns with `return_dict_in_generate=True`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from transformers.generation import GenerateDecoderOnlyOutput
 
 
-class Stats(NamedTuple):
+class Counts(NamedTuple):
     steps: int  # forward passes of the model after the prompt
     replays: int  # those of them that were replays of a CUDA graph
     drafted: int  # draft tokens that were put to the model, over all rows
     accepted: int  # those of them that were kept
     kv_bytes: int  # of keys and values that the call needed on the model's device, the assistant's included
+
+
+class Stats(Counts):
+    """`fused` is not among its items, since callers unpack those five."""
+
+    fused: Mapping[str, str] = MappingProxyType({})  # the kind of each fusion, by the name of the module it replaced
 
 
 @dataclass

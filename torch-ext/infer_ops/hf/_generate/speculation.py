@@ -29,7 +29,7 @@ def drafter_for(
 
     model = base_model(speculation.assistant)
     check_model(model, target.view.device)
-    with engine_of(model) as engine, engine.pages(model, None) as store:
+    with engine_of(model, target.fuse) as engine, engine.pages(model, None) as store:
         spec = engine.view.spec
         shadows = {request: _shadow(request, engine) for request in requests if request.embeds is None}
         store.rewind_tokens = speculation.drafts + 1

@@ -1,0 +1,113 @@
+"""`kernelize` puts our layers on the modules that transformers marks, and each still gives transformers' result."""
+
+import copy
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
+
+import models
+from generation import prompts, run
+from models import transformers
+
+ACTIVATIONS = {
+    "SiLU": "silu",
+    "GeLU": "gelu",
+    "GeluTanh": "gelu_pytorch_tanh",
+    "NewGELU": "gelu_new",
+    "FastGELU": "gelu_fast",
+    "QuickGELU": "quick_gelu",
+}
+NAMES = ["RMSNorm", "RMSNormZeroCentered", "rotary_pos_emb", *ACTIVATIONS]
+
+
+@pytest.fixture
+def kernelized(repo_id):
+    """Functions are marked once for all models, so they get their own code back afterwards."""
+    swapped = []
+
+    def swap(module, device):
+        kind = "rocm" if torch.version.hip and device.type == "cuda" else device.type
+        layers = {name: LayerRepository(repo_id, layer_name=name, version=1, trust_remote_code=True) for name in NAMES}
+        swapped.append((module, kind))
+        with use_kernel_mapping({name: {kind: layer} for name, layer in layers.items()}, inherit_mapping=False):
+            return kernelize(module, mode=Mode.INFERENCE, device=kind)
+
+    yield swap
+    with use_kernel_mapping({}, inherit_mapping=False):
+        for module, kind in swapped:
+            kernelize(module, mode=Mode.INFERENCE, device=kind)
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*No kernel mapping found")
+
+
+def marked(layer):
+    """Every class or function of transformers' models that carries this mark."""
+    pattern = re.compile(rf'@use_kernel_\w+_from_hub\("{layer}"\)\n(?:class|def) (\w+)')
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        for name in pattern.findall(path.read_text()):
+            try:
+                yield getattr(importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name)
+            except ImportError:  # it needs a library for audio or images
+                continue
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(ops, kernelized, device, name):
+    module = transformers.activations.ACT2FN[ACTIVATIONS[name]]
+    x = 3 * torch.randn(2, 3, 40, device=device)
+    swapped = kernelized(copy.deepcopy(module), device)
+    assert swapped.forward.__func__ is getattr(ops.layers, name).forward
+    torch.testing.assert_close(swapped(x), module(x))
+
+
+def test_a_whole_model(ops, kernelized, device, monkeypatch):
+    model = models.tiny("qwen3", device)
+    inputs = prompts(device, [5, 3])
+    expected = model(**inputs).logits
+    called = set()
+    for name in "rms_norm", "rope", "activation":
+        function = getattr(ops.fused, name)
+        monkeypatch.setattr(ops.fused, name, lambda *args, f=function, **options: called.add(f.__name__) or f(*args, **options))
+    torch.testing.assert_close(kernelized(model, device)(**inputs).logits, expected, atol=1e-4, rtol=1e-4)
+    assert called == {"rms_norm", "rope", "activation"}
+
+
+def test_the_engine_still_fuses_a_kernelized_model(ops, kernelized):
+    model = models.tiny("qwen3", "cpu")
+    expected = model.generate(**prompts(), max_new_tokens=3)
+    out = run(ops, kernelized(model, torch.device("cpu")), prompts(), max_new_tokens=3)
+    assert torch.equal(out.sequences, expected)
+    assert out.stats.fused["model.layers.0"] == "layer"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layer", ["RMSNorm", "RMSNormZeroCentered"])
+def test_every_marked_norm(ops, layer):
+    x = torch.randn(2, 3, 16) * torch.tensor([1e-3, 1.0, 50.0])[:, None]
+    classes = [each for each in marked(layer) if "config" not in inspect.signature(each).parameters]
+    if layer == "RMSNormZeroCentered" and not classes:
+        pytest.skip("this release of transformers marks none")
+    assert classes
+    for each in classes:
+        module = each(16).requires_grad_(False)
+        module.weight.normal_()
+        result = getattr(ops.layers, layer).forward(module, x)
+        torch.testing.assert_close(result, module(x), msg=each.__name__)
+
+
+@pytest.mark.sweep
+def test_every_marked_rotary_embedding(ops):
+    q, k = torch.randn(2, 5, 3, 16), torch.randn(2, 1, 3, 16)
+    angles = torch.randn(2, 3, 8).repeat(1, 1, 2)
+    functions = list(marked("rotary_pos_emb"))
+    assert functions
+    for function in functions:
+        expected = function(q, k, angles.cos(), angles.sin())
+        result = ops.layers.rotary_pos_emb()(q, k, angles.cos(), angles.sin())
+        torch.testing.assert_close(result, expected, msg=str(type(function).forward.__module__))

@@ -1,0 +1,105 @@
+"""Turns what was recognised into a `forward` for the module, and checks it against the module's own."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ... import fused
+from .. import interface, private
+from . import feed_forward, leaves
+from .attention import attention, normalized
+from .glue import Form, Place, arguments_of, form_of, pick
+from .layer import layer
+from .trace import Call, tensors_in
+
+TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005, torch.float32: 0.005}  # of the result's length. TF32 is as fp16
+TRIAL_SCALE = 1 / 16  # of the hidden states, so that they do not drown what a layer adds to them
+
+
+class Fusion(NamedTuple):
+    kind: str
+    forward: Callable[..., Any]
+
+
+def recognise(call: Call) -> Fusion | None:
+    form = form_of(call)
+    if form is None:
+        return None
+    if linear := leaves.linear(call):
+        return Fusion("linear", lambda x: fused.linear(x, linear.weight, linear.bias))
+    if norm := leaves.norm(call):
+        return Fusion("norm", lambda x: normalized(x, norm))
+    if whole := layer(call):
+        return Fusion("layer", _with_angles(whole, form, whole.angles_place))
+    if attends := attention(call):
+        return Fusion("attention", _with_angles(attends, form, attends.angles_place))
+    if mlp := feed_forward.mlp(call):
+        return Fusion("mlp", _of_hidden_states(mlp, form))
+    if mixture := feed_forward.mixture(call):
+        return Fusion("mixture", _of_hidden_states(mixture, form))
+    if experts := feed_forward.experts(call):
+        return Fusion("experts", experts)
+    return None
+
+
+def _of_hidden_states(block: Callable[[Tensor], Tensor], form: Form) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return form.wrap(block(pick(form.place, args, kwargs)))
+
+    return forward
+
+
+def _with_angles(block: Callable[[Tensor, Any], Tensor], form: Form, angles_place: Place | None) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        angles = None if angles_place is None else pick(angles_place, args, kwargs)
+        return form.wrap(block(pick(form.place, args, kwargs), angles))
+
+    return forward
+
+
+class SumPass(interface.Pass):
+    """Attention's stand-in, whose result shows a fault in any of its inputs."""
+
+    def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
+        keys_and_values = (k + v).repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+        return (q + keys_and_values).transpose(1, 2).contiguous()
+
+
+def agrees(call: Call, fusion: Fusion, batch_shape: torch.Size) -> bool:
+    """On a single token, which compiles only the kernels of a decode step.
+
+    Any token of the trace will do, since rounding can change which experts one of them gets.
+    """
+    assert call.module is not None
+    tolerance = TOLERANCES[call.inputs[0].dtype]
+    context = interface.current.set(SumPass())
+    try:
+        for token in range(batch_shape.numel()):
+            args, kwargs = _trial_arguments(call, batch_shape, token)
+            result = tensors_in(fusion.forward(*args, **kwargs))[0].float()
+            expected = tensors_in(call.module(*args, **kwargs))[0].float()
+            if result.shape == expected.shape and (result - expected).norm() <= tolerance * expected.norm():
+                return True
+    finally:
+        interface.current.reset(context)
+    return False
+
+
+def _trial_arguments(call: Call, batch_shape: torch.Size, token: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def of_one_token(tensor: Tensor) -> Tensor:
+        if tensor.shape[:2] == batch_shape:
+            return tensor.flatten(0, 1)[None, token : token + 1]
+        if tensor.shape[:-1] == (batch_shape.numel(),):
+            return tensor[token : token + 1]
+        return tensor
+
+    arguments = {}
+    for place, value in arguments_of(call):
+        if not arguments:
+            value = call.inputs[0] * TRIAL_SCALE
+        arguments[place] = private.tree_map_only(Tensor, of_one_token, value) if isinstance(value, (Tensor, tuple)) else value
+    args = tuple(arguments.pop(place) for place in range(len(call.args)))
+    return args, {str(name): value for name, value in arguments.items()}

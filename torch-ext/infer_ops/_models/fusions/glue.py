@@ -1,0 +1,75 @@
+"""What the recognisers ask of a traced call."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .trace import Call, passes_through
+
+# Glue of these alone is a polynomial, so what it does to noise it does to all values. A clamp, say, is not.
+POLYNOMIAL = frozenset(
+    """add add_ __add__ __radd__ __iadd__ sub __sub__ mul mul_ __mul__ __rmul__ __imul__ neg __neg__
+    __getitem__ cat chunk clone contiguous expand flatten permute repeat_interleave reshape split squeeze stack transpose
+    unbind unflatten unsqueeze view view_as float to type_as""".split()
+)
+
+Place = int | str  # of an argument: its position or its keyword
+
+
+class Form(NamedTuple):
+    """Where a module takes its hidden states, and how it returns them."""
+
+    place: Place
+    nones: int | None  # how many follow the result in a tuple. None if the result comes alone
+
+    def wrap(self, result: Tensor) -> Any:
+        if self.nones is None:
+            return result
+        return (result, *[None] * self.nones)
+
+
+def pick(place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[place] if isinstance(place, int) else kwargs[place]
+
+
+def arguments_of(call: Call) -> list[tuple[Place, Any]]:
+    return [*enumerate(call.args), *call.kwargs.items()]
+
+
+def form_of(call: Call) -> Form | None:
+    """None unless the first argument is a tensor, and the result is one tensor of its dtype."""
+    arguments = arguments_of(call)
+    if not arguments or not isinstance(arguments[0][1], Tensor):
+        return None
+    place, x = arguments[0]
+    first, *rest = call.result if type(call.result) is tuple and call.result else [call.result]
+    if not isinstance(first, Tensor) or first.dtype != x.dtype or any(each is not None for each in rest):
+        return None
+    return Form(place, len(rest) if type(call.result) is tuple else None)
+
+
+def result_of(call: Call) -> Tensor:
+    """Of a call that has a form."""
+    result: Tensor = call.result[0] if type(call.result) is tuple else call.result
+    return result
+
+
+def steps_of(call: Call) -> list[Call]:
+    """The calls that it makes, but for those that change nothing."""
+    return [child for child in call.children if not passes_through(child.module)]
+
+
+def is_plain(call: Call, *may_read: Tensor) -> bool:
+    """Whether its glue is a polynomial of its first argument, of `may_read` and of its children's results."""
+    allowed = {id(each) for each in (arguments_of(call)[0][1], *may_read)}
+    return call.functions <= POLYNOMIAL and all(id(tensor) in allowed for tensor in call.reads)
+
+
+def same(a: Any, b: Tensor) -> bool:
+    return isinstance(a, Tensor) and a.dtype == b.dtype and torch.equal(a, b)
+
+
+def same_rows(a: Any, b: Tensor) -> bool:
+    """`same`, however their rows are grouped."""
+    return isinstance(a, Tensor) and same(a.flatten(0, -2), b.flatten(0, -2))
