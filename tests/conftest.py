@@ -50,6 +50,22 @@ TIMEOUT_SECONDS = 300
 COMPILE_TIMEOUT_SECONDS = 1800
 
 
+def choose_triton_mode():
+    if INTERPRET:
+        # `triton.jit` reads the variable as it decorates a function, and Triton's own library is decorated at import.
+        os.environ["TRITON_INTERPRET"] = "1"
+        importlib.import_module("triton.language")
+        # The interpreter spends much of its time on overflow conditions that it asserts only under `debug`.
+        builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+        importlib.import_module("quick_interpreter").patch_once_a_launch()
+    os.environ["TRITON_INTERPRET"] = "0"
+
+
+# At import, since a folder's own conftest.py is read before `pytest_configure`, and may import Triton.
+choose_triton_mode()
+
+
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
@@ -66,16 +82,6 @@ def pytest_configure(config):
         threads = max(1, min(cores, torch.get_num_threads()) // int(workers))
         torch.set_num_threads(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)
-
-    if INTERPRET:
-        # `triton.jit` reads the variable as it decorates a function, and Triton's own library is decorated at import.
-        os.environ["TRITON_INTERPRET"] = "1"
-        importlib.import_module("triton.language")
-        # The interpreter spends much of its time on overflow conditions that it asserts only under `debug`.
-        builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-        importlib.import_module("quick_interpreter").patch_once_a_launch()
-    os.environ["TRITON_INTERPRET"] = "0"
 
 
 def pytest_report_header():

@@ -71,8 +71,9 @@ def test_our_loop_at_random_lines(ops, kind, small_pages):
     plain = model.generate(**batch_of(ROWS), max_new_tokens=4)
     expected = generate(make_cache(ops, kind, model.config))
     assert torch.equal(expected, plain) == (kind != "CompressedCache")
+    cache = make_cache(ops, kind, model.config)
     with Interrupter(ops) as counter:
-        generate(make_cache(ops, kind, model.config))
+        generate(cache)
     for line in random.Random(0).sample(range(1, counter.lines), TRIALS):
         cache = make_cache(ops, kind, model.config)
         with pytest.raises(KeyboardInterrupt), Interrupter(ops, line):
