@@ -99,10 +99,7 @@ class rotary_pos_emb(nn.Module):
     can_torch_compile = True
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
-        dtype = torch.promote_types(q.dtype, cos.dtype)
-        q = q.to(dtype).movedim(unsqueeze_dim, -2)
-        k = k.to(dtype).movedim(unsqueeze_dim, -2)
-        q, k = fused.rope(q, k, cos, sin, rotary_dim=cos.shape[-1])
+        q, k = fused.rope(q.movedim(unsqueeze_dim, -2), k.movedim(unsqueeze_dim, -2), cos, sin)
         return q.movedim(-2, unsqueeze_dim), k.movedim(-2, unsqueeze_dim)
 
 
