@@ -58,6 +58,13 @@ def test_families_that_are_fully_fused(ops, where, family):
     assert check(ops, model, prompts(where, [5])) == WHOLE
 
 
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+def test_experts_are_fused_whichever_way_transformers_runs_them(ops, where, implementation):
+    model = models.tiny("qwen3_moe", where, **MOE).bfloat16()
+    model.set_experts_implementation(implementation)
+    assert run(ops, model, prompts(where), max_new_tokens=2).stats.fused == WHOLE
+
+
 def test_a_fused_model_on_the_kernels(ops, device):
     model = models.tiny("qwen3_moe", device, **MOE, mlp_only_layers=[0])
     assert check(ops, model, prompts(device, [4])) == WHOLE

@@ -14,11 +14,18 @@ _PREFETCH = tl.constexpr("""{
 
 
 @triton.jit
-def wait(DEPENDENT: tl.constexpr) -> None:
-    """Lets the next kernel start, and waits for the last one to end. Nothing may be read or written before this."""
+def wait(DEPENDENT: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
+    """Waits for the last kernel to end, and then releases the next. Nothing may be read or written before this."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+    release(DEPENDENT and RELEASE)
+
+
+@triton.jit
+def release(DEPENDENT: tl.constexpr) -> None:
+    """Lets the next kernel start, once every program has come this far."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit

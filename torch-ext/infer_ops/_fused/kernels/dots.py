@@ -61,6 +61,7 @@ def _dot(weights: tl.tensor, values: tl.tensor, total: tl.tensor, UPCAST: tl.con
 @triton.jit
 def of_many_rows(
     rows: tl.tensor,  # where each row of x starts
+    is_row: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor | None,
     output: tl.tensor,
@@ -68,15 +69,28 @@ def of_many_rows(
     TILES: tl.constexpr,
     UPCAST: tl.constexpr,  # the interpreter has no product of bf16
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As `[outputs, rows]`: tensor cores want the left factor tall, and there may be few rows."""
+    """As `[outputs, rows]`: tensor cores want the left factor tall, and there may be few rows.
+
+    Splits are the batch of a batched product.
+    """
+    SPLITS: tl.constexpr = TILES.splits
+    PART: tl.constexpr = TILES.inputs // SPLITS
     start = output.to(tl.int64)[:, None] * INPUTS
-    total = tl.zeros([output.shape[0], rows.shape[0]], tl.float32)
+    if SPLITS == 1:
+        offset = tl.arange(0, PART)[None, :]
+        total = tl.zeros([output.shape[0], rows.shape[0]], tl.float32)
+    else:
+        offset = tl.arange(0, SPLITS)[:, None, None] * PART + tl.arange(0, PART)[None, None, :]
+        total = tl.zeros([SPLITS, output.shape[0], rows.shape[0]], tl.float32)
     up_total = tl.zeros_like(total)
     for first in range(0, INPUTS, TILES.inputs):
-        column = first + tl.arange(0, TILES.inputs)[None, :]
+        column = first + offset
         is_inside = (column < INPUTS) | (INPUTS % TILES.inputs == 0)
-        values = tl.load(rows[:, None] + column, is_inside, 0.0)
+        values = tl.load(rows[:, None] + column, is_row[:, None] & is_inside, 0.0)
         total = _dot(_load_weights(weight + start, column, is_inside), values, total, UPCAST)
         if up is not None:
             up_total = _dot(_load_weights(up + start, column, is_inside), values, up_total, UPCAST)
+    if SPLITS > 1:
+        total = tl.sum(total, 0)
+        up_total = tl.sum(up_total, 0)
     return total, up_total

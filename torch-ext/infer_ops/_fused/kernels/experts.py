@@ -160,19 +160,21 @@ def project_groups(
     if first >= end:
         return
     place = first + tl.arange(0, TILES.rows)
-    pair = tl.load(order + tl.minimum(place, end - 1))
+    is_pair = place < end
+    pair = tl.load(order + place, is_pair, 0)
     rows = x + pair // PAIRS_PER_ROW * INPUTS
     output = tl.program_id(0) % BLOCKS * TILES.outputs + tl.arange(0, TILES.outputs)
     read = tl.minimum(output, OUTPUTS - 1)
 
     if ACTIVATION is None:
         own_weight = weight + expert.to(tl.int64) * OUTPUTS * INPUTS
-        result, _ = dots.of_many_rows(rows, own_weight, None, read, INPUTS, TILES, UPCAST)
+        result, _ = dots.of_many_rows(rows, is_pair, own_weight, None, read, INPUTS, TILES, UPCAST)
     else:
         own_weight = weight + expert.to(tl.int64) * 2 * OUTPUTS * INPUTS
-        gate, up = dots.of_many_rows(rows, own_weight, own_weight + OUTPUTS * INPUTS, read, INPUTS, TILES, UPCAST)
+        up_weight = own_weight + OUTPUTS * INPUTS
+        gate, up = dots.of_many_rows(rows, is_pair, own_weight, up_weight, read, INPUTS, TILES, UPCAST)
         result = activation.apply(gate, ACTIVATION) * up
     if shares is not None:
         result *= tl.load(shares + pair).to(tl.float32)[None, :]
-    is_inside = (place < end)[None, :] & (output < OUTPUTS)[:, None]
+    is_inside = is_pair[None, :] & (output < OUTPUTS)[:, None]
     tl.store(out + pair[None, :] * OUTPUTS + output[:, None], result, is_inside)

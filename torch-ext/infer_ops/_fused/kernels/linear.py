@@ -73,9 +73,9 @@ def linear(
             chain.prefetch(weight + first_output.to(tl.int64) * INPUTS, elements)
             if up_weight is not None:
                 chain.prefetch(up_weight + first_output.to(tl.int64) * INPUTS, elements)
-    chain.wait(DEPENDENT)
+    chain.wait(DEPENDENT, RELEASE=TILES.rows == 1)
 
-    # Rows and outputs past the end repeat the last one, and are not stored.
+    # Outputs past the end repeat the last one, and are not stored.
     read = tl.minimum(output, outputs - 1)
     place = row.to(tl.int64)[None, :] * (FIRST + SECOND + THIRD) + (out_start + output)[:, None]
     is_inside = (row < rows)[None, :] & (output < outputs)[:, None]
@@ -84,8 +84,10 @@ def linear(
     if TILES.rows == 1:
         result, up = dots.of_one_row(x, weight, up_weight, read, norm_weight, eps, ZERO_CENTERED, INPUTS, TILES)
     else:
-        starts = x + tl.minimum(row, rows - 1).to(tl.int64) * x_stride
-        result, up = dots.of_many_rows(starts, weight, up_weight, read, INPUTS, TILES, UPCAST)
+        starts = x + row.to(tl.int64) * x_stride
+        result, up = dots.of_many_rows(starts, row < rows, weight, up_weight, read, INPUTS, TILES, UPCAST)
+        # These programs are few and large. Released earlier, the next kernel's would crowd onto the first free cores.
+        chain.release(DEPENDENT)
 
     if part == 0:
         result = _with_bias(result, first_bias, read)

@@ -14,6 +14,7 @@ class Tiles(Constant):
     inputs: int  # columns of both
     warps: int
     stages: int  # how many blocks of inputs are on their way at once
+    splits: int = 1  # into how many parts such a block is cut, each for a warp of its own
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Chooses the products' tiles: pure functions of shapes and of the card's limits. Nothing is tuned at run time."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ from ..._runtime.sizes import ceil_div, power_of_two
 from ..kernels.specs import Tiles
 
 MOST_ROWS = 64
-PREFETCH_BYTES = 16 << 20
+MOST_SPLIT_ROWS = 16
+PREFETCH_BYTES = 2 << 20  # more slows the kernel that is still running
 
 
 class Product(NamedTuple):
@@ -30,24 +32,44 @@ def beats_library(card: Card, product: Product) -> bool:
 def linear_tiles(card: Card, product: Product) -> Tiles:
     if product.rows == 1:
         return one_row_tiles(card, product)
-    rows = min(max(power_of_two(product.rows), 16), 64)
-    outputs = 64
-    while outputs > 16 and ceil_div(product.outputs, outputs) < card.cores * 3 // 4:
-        outputs //= 2
-    return _fitted(card, product, rows, outputs, 128, 4)
+    if product.rows <= MOST_SPLIT_ROWS:
+        return _split_tiles(card, product)
+    return _tall_tiles(card, product)
 
 
 def one_row_tiles(card: Card, product: Product) -> Tiles:
+    """Thousands of small programs, in which each thread reads 16 bytes at a time."""
     inputs = min(power_of_two(product.inputs), 1024)
+    warps = max(inputs // 256, 1)
     if card.interpreted:
-        return Tiles(1, 64, inputs, 1, 1)
-    return Tiles(1, 2 if product.is_gated else 4, inputs, max(inputs // 256, 1), 2)
+        return Tiles(rows=1, outputs=64, inputs=inputs, warps=1, stages=1)
+    if product.is_gated:
+        return Tiles(rows=1, outputs=4, inputs=inputs, warps=warps, stages=1)
+    return Tiles(rows=1, outputs=2, inputs=inputs, warps=warps, stages=4)
+
+
+def _split_tiles(card: Card, product: Product) -> Tiles:
+    """The fewest outputs that a tensor core takes, so that there are many programs. Their warps share the inputs out."""
+    outputs = 64 if card.interpreted else 16
+    rows = max(power_of_two(product.rows), 8 if card.arch else 16)
+    stages = 5 if ceil_div(product.outputs, outputs) <= 2 * card.cores else 3
+    return _fitted(card, product, Tiles(rows, outputs, inputs=512, warps=4, stages=stages, splits=4))
+
+
+def _tall_tiles(card: Card, product: Product) -> Tiles:
+    """The rows are shared out until most cores have a program. One that has a core to itself reads further ahead."""
+    blocks = ceil_div(product.outputs, 64)
+    rows = min(power_of_two(product.rows), 64)
+    while rows > 16 and blocks * ceil_div(product.rows, rows // 2) <= card.cores:
+        rows //= 2
+    stages = 8 if blocks * ceil_div(product.rows, rows) <= card.cores else 4
+    return _fitted(card, product, Tiles(rows, outputs=64, inputs=128, warps=4, stages=stages))
 
 
 def pair_sum_tiles(card: Card, k: int, inner: int) -> Tiles:
     """For the last product of a token's `k` experts, which one program reads side by side."""
     inputs = min(max(2048 // power_of_two(k), 16), power_of_two(inner))
-    return Tiles(1, 64 if card.interpreted else 2, inputs, 4, 2)
+    return Tiles(rows=1, outputs=64 if card.interpreted else 2, inputs=inputs, warps=4, stages=4)
 
 
 def has_few_pairs(tokens: int, k: int, experts: int) -> bool:
@@ -58,18 +80,20 @@ def has_few_pairs(tokens: int, k: int, experts: int) -> bool:
 def group_tiles(card: Card, product: Product) -> Tiles:
     """For the experts of sorted pairs. `rows` is how many an expert has on average."""
     rows = min(max(power_of_two(2 * product.rows), 16), 64)
-    return _fitted(card, product, rows, 64, 64 if rows == 64 else 128, 4)
+    # fp32 products do not run on tensor cores, and keep their blocks in registers.
+    inputs = 32 if product.itemsize == 4 else 64 if rows == 64 else 128
+    return _fitted(card, product, Tiles(rows, outputs=64, inputs=inputs, warps=4, stages=4))
 
 
-def _fitted(card: Card, product: Product, rows: int, outputs: int, inputs: int, stages: int) -> Tiles:
+def _fitted(card: Card, product: Product, tiles: Tiles) -> Tiles:
     """These tiles, or the nearest that fit the card's shared memory."""
-    if product.itemsize == 4:
-        inputs = 32  # fp32 products do not run on tensor cores, and keep their blocks in registers
-    inputs = min(inputs, max(power_of_two(product.inputs), 16))
-    height = rows + outputs * (2 if product.is_gated else 1)
+    least_inputs = 16 * tiles.splits
+    inputs = min(tiles.inputs, max(power_of_two(product.inputs), least_inputs))
+    stages = tiles.stages
+    height = tiles.rows + tiles.outputs * (2 if product.is_gated else 1)
     while stages * height * inputs * product.itemsize > card.shared_bytes - 1024:
-        if stages > 3 or inputs == 16:
+        if stages > 3 or inputs == least_inputs:
             stages -= 1
         else:
             inputs //= 2
-    return Tiles(rows, outputs, inputs, 4, stages)
+    return dataclasses.replace(tiles, inputs=inputs, stages=stages)

@@ -83,7 +83,7 @@ def experts(call: Call) -> Experts | None:
     weights = leaves.own_weights(call.module)
     if weights is None or len(weights) != 2 or any(each.dim() != 3 or not each.is_contiguous() for each in weights.values()):
         return None
-    if form_of(call) != (0, None) or len(call.args) != 3 or len(call.inputs) != 3 or not leaves.is_unbounded(call):
+    if form_of(call) != (0, None) or len(call.args) != 3 or len(call.inputs) != 3 or call.clamps:
         return None
     if len({child.module for child in call.children}) != 1:
         return None

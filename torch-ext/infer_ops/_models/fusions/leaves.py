@@ -50,12 +50,6 @@ def own_weights(module: Module | None) -> dict[str, Tensor] | None:
     return {name: weight.detach() for name, weight in weights.items()}
 
 
-def is_unbounded(call: Call) -> bool:
-    """Whether it clamps nothing. A test on values could not tell, if the limit is high."""
-    names = {name for each in call.walk() for name in each.functions}
-    return not any(word in name for name in names for word in ("clamp", "clip", "hardtanh", "minimum", "maximum"))
-
-
 def linear(call: Call) -> Linear | None:
     weights = own_weights(call.module)
     if weights is None or type(call.module).forward is not nn.Linear.forward or not _maps_one_tensor(call):  # type: ignore[union-attr]
@@ -149,7 +143,7 @@ def _only_weight(call: Call, dims: int) -> tuple[str, Tensor] | None:
 def _reads_only(call: Call, *weights: Tensor) -> bool:
     """Its arguments and these, and without a clamp."""
     allowed = {id(each) for each in (*call.args, *weights)}
-    return is_unbounded(call) and all(id(tensor) in allowed for tensor in call.reads)
+    return not call.clamps and all(id(tensor) in allowed for tensor in call.reads)
 
 
 def _run(call: Call, weights: dict[str, Tensor], x: Tensor) -> Any:

@@ -19,6 +19,8 @@ from ..interface import Pass
 
 QUERIES_OF_LAYOUT = {"__get__", "size", "dim"}  # they read no values, unless they return a tensor
 
+CLAMPS = "clamp", "clip", "hardtanh", "minimum", "maximum"
+
 
 @dataclass(eq=False)
 class Call:
@@ -32,6 +34,7 @@ class Call:
     children: list["Call"] = field(default_factory=list)
     functions: set[str] = field(default_factory=set)  # those of torch that its glue called
     reads: list[Tensor] = field(default_factory=list)  # the tensors that its glue read but did not make
+    clamps: bool = False  # its glue limits a float. A test on values could not tell, if the limit is high
     has_ended: bool = False
     leaks: bool = False  # a tensor that it made and did not return was used later
 
@@ -92,6 +95,7 @@ class Tracer(TorchFunctionMode, Pass):
             return result
         call = self._stack[-1]
         call.functions.add(name)
+        call.clamps |= name.strip("_").startswith(CLAMPS) and any(tensor.is_floating_point() for tensor in made)
         given = tensors_in((args, kwargs))
         call.reads += [tensor for tensor in given if self._use(tensor) is not call]
         for tensor in made:
