@@ -50,7 +50,8 @@ def reuse(ops: Any, peers: Peers) -> str:
         "First token of the fourth question (ms)",
     ]
     our_column = [added, *best_of, *questions]
-    their_column = [their_added, *(their_best_of or [None] * 4), *(their_questions or [None] * 4)]
+    absent: list[float | None] = [None] * 4
+    their_column = [their_added, *(their_best_of or absent), *(their_questions or absent)]
     lines = [["Work", timing.OURS, "transformers"]]
     for name, our_figure, their_figure in zip(names, our_column, their_column, strict=True):
         lines.append([name, cell(our_figure), cell(their_figure)])

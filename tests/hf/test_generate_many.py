@@ -158,11 +158,21 @@ def test_a_large_batch_on_a_small_share_of_the_card(ops):
         (ValueError, "top_p must be from 0 to 1", [[1], [2]], {"top_p": [0.5, 2]}),
         (ValueError, "no such adapter", [[1]], {"adapter_names": "other"}),
         (TypeError, "cache must be an hf.PagedCache", [[1]], {"cache": {}}),
+        (TypeError, "assistant_model must be a transformers model", [[1]], {"assistant_model": "small"}),
     ],
 )
 def test_bad_input_is_named(ops, error, message, rows, options):
     with pytest.raises(error, match=message):
         many(ops, models.tiny("llama", "cpu"), rows, **{"max_new_tokens": 2} | options)
+
+
+def test_options_of_unusual_sizes_and_types(ops):
+    model = models.tiny("llama", "cpu")
+    options = {"max_new_tokens": 6, "temperature": 2.0, "seed": 1}
+    expected = many(ops, model, [[1], [2]], top_k=[0, 3], **options)
+    assert many(ops, model, [[1], [2]], top_k=[2**40, 3], **options) == expected
+    [stopped] = many(ops, model, [[1]], eos_token_id=torch.tensor(expected[0].tokens[:1]), **options)
+    assert stopped.tokens == expected[0].tokens[:1] and stopped.finish_reason == "stop"
 
 
 def test_no_prompts(ops):

@@ -68,7 +68,10 @@ def test_scores_and_logits_while_rows_end(ops, model):
     for name in "scores", "logits":
         ours, theirs = torch.stack(out[name]), torch.stack(expected[name])
         torch.testing.assert_close(ours[is_live], theirs[is_live], rtol=1e-4, atol=1e-4)
-    logprobs = [model.compute_transition_scores(x.sequences, x.scores, normalize_logits=True).T[is_live] for x in (out, expected)]
+    logprobs = [
+        model.compute_transition_scores(x.sequences, x.scores, normalize_logits=True).T[is_live]
+        for x in (out, expected)
+    ]
     torch.testing.assert_close(*logprobs, rtol=1e-4, atol=1e-4)
 
 

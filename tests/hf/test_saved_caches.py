@@ -85,6 +85,20 @@ def test_bad_files_are_refused_by_name(ops, tmp_path):
         ops.hf.load_cache(tmp_path / "missing", model.config)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         ops.hf.PagedCache(model.config).save(tmp_path / "missing" / "cache")
+    with pytest.raises(IsADirectoryError, match="it is a folder"):
+        ops.hf.PagedCache(model.config).save(tmp_path)
+
+
+def test_a_file_has_the_usual_permissions_or_those_of_the_one_that_it_replaces(ops, tmp_path):
+    cache = ops.hf.PagedCache(models.tiny("llama", "cpu").config)
+    path = tmp_path / "cache"
+    (tmp_path / "usual").touch()
+    cache.save(path)
+    assert path.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    path.chmod(0o640)
+    chosen = path.stat().st_mode
+    cache.save(path)
+    assert path.stat().st_mode == chosen
 
 
 def test_a_failed_save_leaves_the_earlier_file(ops, tmp_path, monkeypatch):

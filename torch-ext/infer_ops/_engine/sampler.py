@@ -58,8 +58,7 @@ class Sampler:
             if len(set(values)) == 1:
                 options[name] = values[0]
             else:
-                dtype = np.int32 if name == "top_k" else np.float32
-                arrays[name] = np.array([getattr(request.sampling, name) for request in requests], dtype)
+                arrays[name] = _option_array(requests, name, logits.shape[2])
         if any(each.temperature for each in distinct):
             arrays["seed"] = np.array([request.seed for request in requests], np.int64)
             arrays["offset"] = np.array([request.new_count for request in requests], np.int64)
@@ -90,6 +89,13 @@ class Sampler:
             words = np.packbits(is_allowed, bitorder="little").view(np.int32)
             self._all_but_stops = upload({"words": words}, logits.device)["words"]
         return self._all_but_stops
+
+
+def _option_array(requests: list[Request], name: str, vocabulary: int) -> np.ndarray:
+    values = [getattr(request.sampling, name) for request in requests]
+    if name == "top_k":
+        return np.array([min(max(value, 0), vocabulary) for value in values], np.int32)
+    return np.array(values, np.float32)
 
 
 def _histories(requests: list[Request]) -> Arrays:

@@ -167,9 +167,11 @@ def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
 
 def special_tokens(generation_config: Any) -> tuple[list[int], list[int]]:
     """The ids of EOS and of padding, as `generate` has prepared them."""
-    tensors = generation_config._eos_token_tensor, generation_config._pad_token_tensor
-    eos, pad = ([] if tensor is None else tensor.flatten().tolist() for tensor in tensors)
-    return eos, pad
+    return _ids(generation_config._eos_token_tensor), _ids(generation_config._pad_token_tensor)
+
+
+def _ids(tensor: Any) -> list[int]:
+    return [] if tensor is None else tensor.flatten().tolist()
 
 
 def dropped_mask_width(generation_config: Any) -> int | None:

@@ -32,11 +32,16 @@ def write(path: Any, cache_class: type, config: Any, settings: dict[str, Any], t
     target = Path(path)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save the cache to {target}: there is no folder {target.parent}")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save the cache to {target}: it is a folder, and a saved cache is one file")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
         partial = Path(folder, "partial")
+        partial.touch()
+        mode = (target if target.is_file() else partial).stat().st_mode
         safetensors.torch.save_file(tensors, partial, metadata={HEADER_KEY: json.dumps(header)})
         with open(partial, "r+b") as file:
             os.fsync(file.fileno())
+        partial.chmod(mode)  # safetensors makes a file that only its owner can read, whatever the umask
         partial.replace(target)
 
 

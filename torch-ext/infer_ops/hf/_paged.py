@@ -56,6 +56,9 @@ class PagedCache(Cache):
                 twin._store = twin._rebuilt(self._store.layers, self._store.pages.device, self._export())
         return twin
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(budget={self.budget}, device_bytes={self.device_bytes})"
+
     def __bool__(self) -> bool:
         return True
 

@@ -92,7 +92,7 @@ def running_on(device: torch.device) -> Iterator[None]:
                 torch.cuda.current_stream().synchronize()
 
 
-def base_model(model: Any) -> Any:
+def base_model(model: Any, name: str = "model") -> Any:
     """The transformers model inside a PEFT or `torch.compile` wrapper."""
     from transformers import PreTrainedModel
 
@@ -100,7 +100,7 @@ def base_model(model: Any) -> Any:
     for module in modules:
         if isinstance(module, PreTrainedModel) and module.can_generate():
             return module
-    raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
+    raise TypeError(f"{name} must be a transformers model that can generate, got {type(model).__name__}")
 
 
 def release(model: Any) -> None:

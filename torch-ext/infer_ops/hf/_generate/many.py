@@ -192,5 +192,7 @@ def _stop_tokens(model: Any, eos_token_id: Any) -> list[int]:
         eos_token_id = model.generation_config.eos_token_id
     if eos_token_id is None:
         return []
+    if isinstance(eos_token_id, np.ndarray | torch.Tensor):
+        eos_token_id = eos_token_id.tolist()
     tokens = eos_token_id if isinstance(eos_token_id, Sequence) else [eos_token_id]
     return [check.integer("eos_token_id", token) for token in tokens]

@@ -31,7 +31,7 @@ class Output(GenerateDecoderOnlyOutput):
         return vars(self).get("_stats")
 
     def with_stats(self, stats: Stats) -> "Output":
-        vars(self)["_stats"] = stats
+        object.__setattr__(self, "_stats", stats)
         return self
 
     def __getitem__(self, key: Any) -> Any:

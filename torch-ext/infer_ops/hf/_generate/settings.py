@@ -8,6 +8,7 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
 from ..._engine.request import SamplingOptions
 from ..._models import private
 from ..._models.errors import refuse
+from .engines import base_model
 
 PREFILL_CHUNK = 8192
 MAX_DRAFTS = 255  # of `verify`
@@ -111,6 +112,7 @@ def read_speculation(config: Any, assistant: Any) -> Speculation:
         return Speculation(count("prompt_lookup_num_tokens", config.prompt_lookup_num_tokens, 0, MAX_DRAFTS), ngram)
     if config.prompt_lookup_num_tokens is not None:
         refuse("prompt_lookup_num_tokens together with assistant_model", "Pass one of them")
+    assistant = base_model(assistant, "assistant_model")
     drafts = config.num_assistant_tokens
     if drafts in (None, THEIR_ASSISTANT_TOKENS):
         drafts = assistant.generation_config.num_assistant_tokens

@@ -9,7 +9,7 @@ from ..._engine.request import Request
 from ..._engine.sampler import Sampler
 from ..._engine.stores.paged import PagedStore
 from ..._models.view import check_model
-from .engines import Engine, base_model, engine_of
+from .engines import Engine, engine_of
 from .settings import Speculation
 
 
@@ -27,7 +27,7 @@ def drafter_for(
         yield (PromptLookup(speculation.drafts, speculation.ngram) if speculation.drafts else None), None
         return
 
-    model = base_model(speculation.assistant)
+    model = speculation.assistant
     check_model(model, target.view.device)
     with engine_of(model, target.fuse) as engine, engine.pages(model, None) as store:
         spec = engine.view.spec
