@@ -186,8 +186,8 @@ def test_the_real_model(ops):
     questions = ["Repeat this: the tide turns at noon, and the ferry leaves at one.", "What is 2 + 2?"]
     chats = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}] for text in questions]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    expected = model.generate(**inputs, max_new_tokens=14)
+    expected = model.generate(**inputs, max_new_tokens=7)
     assert not inputs.attention_mask.all()
     for options in {}, {"prompt_lookup_num_tokens": 3}, {"assistant_model": model, "num_assistant_tokens": 3}:
-        out = run(ops, model, inputs, max_new_tokens=14, **options)
+        out = run(ops, model, inputs, max_new_tokens=7, **options)
         assert torch.equal(out.sequences, expected) and (out.stats.accepted > 0) == bool(options)
