@@ -248,6 +248,7 @@ class Tuning:
     batch_invariant: bool = False  # then there are no fresh keys, no tree and no carry
     num_splits: int = 0  # 0: the back end chooses
     scratch_bytes: int = 2**26  # the most that it may then spend on them
+    even_lengths: bool = False  # the caller knows that the sequences are about equally long, so no plan would help
 
 
 @dataclass(slots=True)

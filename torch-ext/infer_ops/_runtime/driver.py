@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class Tape:
 class _ThreadState(threading.local):
     tape: Tape | None = None
     has_context = False
+    on_launch: Callable[[Any], None] | None = None  # is shown each compiled kernel that Triton itself starts
 
 
 this_thread = _ThreadState()
@@ -95,6 +96,8 @@ def _launch_through_triton(kernel: Any, programs: int, arguments: dict[str, Any]
     compiled = None
     if tape is None or not tape.dry:
         compiled = kernel[(programs,)](**arguments)
+        if this_thread.on_launch is not None:
+            this_thread.on_launch(compiled)
     if tape is not None:
         tape.launches.append(Launch(kernel, programs, arguments, compiled))
     return compiled

@@ -87,7 +87,7 @@ def prepare(
     else:
         shares = max(tuning.resident_programs(card, tiles, planned=True) // programs_per_tile, 1)
         count = call.tuning.num_splits or tuning.key_splits(card, tiles, programs, keys, most_splits)
-        is_uneven = keys > MAX_UNPLANNED_KEYS * count
+        is_uneven = keys > MAX_UNPLANNED_KEYS * count and not call.tuning.even_lengths
 
     is_tall_for_one_query = latent or group >= tiles.rows
     is_short = tiles.rows <= MAX_PLANNED_ROWS or (is_tall_for_one_query and busy_tiles < full_card)

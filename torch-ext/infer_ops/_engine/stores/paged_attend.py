@@ -19,19 +19,12 @@ def over_pages(
     """The pages hold the step's own tokens too."""
     k_cache, v_cache = pages
     cu_seqlens = step.get("cu_seqlens")
-    out = paged_attention(
-        q if cu_seqlens is None else q[0],
-        k_cache,
-        v_cache,
-        table,
-        step["kv_lens"],
-        cu_seqlens_q=cu_seqlens,
-        window=window,
-        scale=scoring.scale,
-        softcap=scoring.softcap,
-        sinks=scoring.sinks,
+    queries = q if cu_seqlens is None else q[0]
+    call = _attention.paged(
+        queries, k_cache, v_cache, table, step["kv_lens"], scale=scoring.scale, cu_seqlens_q=cu_seqlens
     )
-    return out if cu_seqlens is None else out[None]
+    call.tuning.even_lengths = "even_lens" in step
+    return _attend(call, window, scoring)
 
 
 def over_window_and_chunk(
@@ -44,6 +37,10 @@ def over_window_and_chunk(
     )
     call.kv.fresh_k = k if k.stride(3) == 1 else k.contiguous()
     call.kv.fresh_v = v if v.stride(3) == 1 else v.contiguous()
+    return _attend(call, window, scoring)
+
+
+def _attend(call: _attention.AttentionCall, window: int | None, scoring: Scoring) -> Tensor:
     _attention.set_window(call, True, window)
     _attention.set_biases(call, scoring.softcap, scoring.sinks)
     _attention.attend(call)

@@ -9,6 +9,7 @@ from .paged import PagedStore
 
 WORTH_GROUPING = 8192  # tokens that a step would otherwise read again. Fewer do not pay for two more launches
 MOST_LEVELS = 8
+MOST_OVER_MEAN = 1.03  # up to here, waiting for the longest row costs less than sharing the work out
 
 
 def for_decode(store: PagedStore, works: list[Work], rows: int, width: int, table_width: int) -> Arrays:
@@ -18,6 +19,8 @@ def for_decode(store: PagedStore, works: list[Work], rows: int, width: int, tabl
     kv_lens = np.zeros(rows, np.int32)
     kv_lens[:count] = starts + width
     arrays: Arrays = {"kv_lens": kv_lens}
+    if rows > 1 and kv_lens.max() <= MOST_OVER_MEAN * kv_lens.mean():
+        arrays["even_lens"] = kv_lens  # only its presence counts, which gives such steps a graph of their own
     for group, window in enumerate(store.windows):
         table = _page_table(works, group, rows, table_width)
         slots = np.full((rows, width), -1, np.int64)

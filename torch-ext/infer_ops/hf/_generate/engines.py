@@ -19,6 +19,7 @@ from ..._engine.stores.paged import PagedStore
 from ..._models import snapshot
 from ..._models.view import ModelView, check_model
 from .._paged import Origin, PagedCache
+from .progress import compiling_shown
 
 KEPT_BYTES = 2**30  # of pages
 
@@ -81,7 +82,7 @@ def engine_of(model: Any, fuse: bool) -> Iterator[Engine]:
 @contextlib.contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
     """Buffers outlive a call, so they are never inference tensors. No work is left running at the end."""
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), compiling_shown():
         if device.type != "cuda":
             yield
             return
