@@ -106,6 +106,10 @@ def test_mask_terms(private):
     ((maker, captured),) = private.mask_terms(masking.packed_sequence_mask_function(IDS))
     assert maker == "packed_sequence_mask_function"
     assert captured["packed_sequence_mask"] is IDS
+    with_blocks = masking.or_masks(masking.causal_mask_function, masking.blockwise_overlay(IDS))
+    assert dict(private.mask_terms(with_blocks))["blockwise_overlay"]["block_sequence_ids"] is IDS
+    with_window = masking.or_masks(masking.causal_mask_function, masking.sliding_window_overlay(3))
+    assert [maker for maker, _ in private.mask_terms(with_window)] == ["or_masks"]
     assert private.mask_terms(lambda *indices: True) == [("", {})]
 
 

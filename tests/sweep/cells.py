@@ -44,8 +44,19 @@ class Unbuildable(Exception):
     """transformers' own tiny model of this type cannot be built or run here."""
 
 
+def text_inputs(mask):
+    """Copies, since some models change their inputs in place."""
+    return {"input_ids": IDS.clone(), "attention_mask": mask.clone()}
+
+
 def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3 * float(theirs.std()))
+
+
+def assert_same_text(ours, theirs, with_logits=True):
+    if with_logits:
+        assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert torch.equal(ours.sequences, theirs.sequences)
 
 
 def outcome(check):
@@ -80,14 +91,14 @@ def watching_attention(name):
 
 
 class Trial:
-    def __init__(self, ops, name, kind):
+    def __init__(self, ops, name, kind, variant=None):
         self.ops = ops
-        self.name = name
+        self.build = functools.partial(tiny.build, name, kind, variant)
         self.kind = kind
         self.generates = kind in ("causal", "image-text", "encoder-decoder")
         self.images = {}
         try:
-            self.model = tiny.build(name, kind)
+            self.model = self.build()
             self.states = self._reference_states()
             if not all(states.isfinite().all() and states.std() > 0 for states in self.states):
                 raise ValueError("its outputs are constant or not finite")
@@ -107,6 +118,7 @@ class Trial:
             "generate": self.plain,
             "chunks": self.chunks,
             "drafts": self.drafts,
+            "paged": self.paged,
             "offloaded": lambda: self.cached(self.ops.hf.OffloadedCache),
             "compressed": lambda: self.cached(functools.partial(self.ops.hf.CompressedCache, budget=64)),
             "press": self.press,
@@ -128,30 +140,35 @@ class Trial:
         if self.kind == "image encoder":
             return model(**self.images).logits
         if model.config.is_encoder_decoder:
-            return model(input_ids=IDS, attention_mask=mask, decoder_input_ids=IDS[:, :7], **self.images)[0]
-        states = model(input_ids=IDS, attention_mask=mask, **self.images)[0]
+            return model(**text_inputs(mask), decoder_input_ids=IDS[:, :7].clone(), **self.images)[0]
+        states = model(**text_inputs(mask), **self.images)[0]
         return states[:, -WIDTH:][mask.bool()]
 
     def generate(self, model, mask, **options):
-        return model.generate(input_ids=IDS, attention_mask=mask, **GREEDY | self.images | options)
+        return model.generate(**text_inputs(mask) | GREEDY | self.images | options)
 
     def logits(self, mask):
         return torch.stack(self.generate(self.model, mask).logits)
 
     def assert_generates(self, model, make_cache=None, **options):
+        """Returns whether `hf.generate` handed a call over."""
+        is_handed_over = False
         for mask, expected in zip(MASKS, self.expected, strict=True):
             if make_cache is not None:
                 options[CACHE] = make_cache(model.config)
-            out = self.generate(model, mask, **options)
-            if options.get("output_logits", True):
-                assert_close(torch.stack(out.logits), torch.stack(expected.logits))
-            assert torch.equal(out.sequences, expected.sequences)
+            with warnings_with("hf.generate runs transformers") as handovers:
+                out = self.generate(model, mask, **options)
+            if handovers:  # on some models, transformers' own result depends on the chunks
+                is_handed_over = True
+                expected = self.generate(model, mask, prefill_chunk_size=options.get("prefill_chunk_size"))
+            assert_same_text(out, expected, options.get("output_logits", True))
             if make_cache is not None:
                 assert options[CACHE].get_seq_length() >= WIDTH, "the model ignored the cache"
+        return is_handed_over
 
     @functools.cached_property
     def registered(self):
-        return tiny.build(self.name, self.kind, self.ops.hf.register())
+        return self.build(attention=self.ops.hf.register())
 
     def register(self):
         model = self.registered
@@ -163,9 +180,8 @@ class Trial:
         return RIGHT if attend.called else NO_EFFECT
 
     def in_our_loop(self, **options):
-        with warnings_with("hf.generate runs transformers") as handovers:
-            self.assert_generates(self.model, custom_generate=self.ops.hf.generate, **options)
-        return HANDED_OVER if handovers else RIGHT
+        is_handed_over = self.assert_generates(self.model, custom_generate=self.ops.hf.generate, **options)
+        return HANDED_OVER if is_handed_over else RIGHT
 
     def plain(self):
         """Asking for logits changes how the loop samples, so both ways are tried."""
@@ -177,6 +193,14 @@ class Trial:
 
     def drafts(self):
         return self.in_our_loop(output_logits=False, assistant_model=self.model, num_assistant_tokens=2)
+
+    def paged(self):
+        """An earlier call has left the start of each prompt in the cache, with another ending."""
+        options = {"custom_generate": self.ops.hf.generate, CACHE: self.ops.hf.PagedCache(self.model.config)}
+        self.generate(self.model, PADDED, input_ids=torch.cat([IDS[:, :-2], IDS[:, -2:] + 1], 1), **options)
+        out = self.generate(self.model, PADDED, **options)
+        assert_same_text(out, self.expected[1])
+        return RIGHT
 
     def cached(self, make_cache):
         def in_their_loop():

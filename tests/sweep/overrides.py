@@ -13,7 +13,13 @@ IMAGE_VOCABULARY = {"<image>": 95, "<|extra_200|>": 94, "<|visual token 000000|>
 DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 1e4}
 
 OVERRIDES = {
-    "apertus1p5": {"audio_tokenizer_config": {"codebook_dim": 64}},
+    "apertus1p5": {
+        "image_token_offset": 64,
+        "audio_token_offset": 80,
+        "vision_config": {"codebook_size": 16, "base_channels": 32, "channel_multiplier": [1, 1]},
+        "audio_config": {"codebook_size": 16, "codebook_dim": 64},
+        "text_config": {"output_vocab_size": 64},
+    },
     "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "blip-2": {"image_token_index": 95},
@@ -31,6 +37,7 @@ OVERRIDES = {
         "n_output_layers": 2,
     },
     "dots1": EXPERTS,
+    "dots3_note": {"vision_config": {"adapter_out_dim": 64}, "audio_config": {"adapter_out_dim": 64}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 16},
     "emu3": {"vocabulary_map": IMAGE_VOCABULARY},
     "ernie4_5_vl_moe_text": {
@@ -64,8 +71,10 @@ OVERRIDES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "mistral4": {"head_dim": 16},
+    "mllama_text_model": {"cross_attention_layers": [1]},
     "molmo2": MOLMO,
     "molmo3": MOLMO,
+    "muse_spark": {"audio_config": {"num_hidden_layers": 2, "patch_sizes": [2, 2], "hidden_sizes": [16, 16], "depths": [1, 1]}},
     "qwen2_5_vl": {"vision_config": {"fullatt_block_indexes": [1], "window_size": 28}},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 94},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 94},
@@ -85,4 +94,36 @@ OVERRIDES = {
         "attention_hidden_size": 128,
     },
     "zaya": {"num_experts_per_tok": 1},
+}
+
+# Fields of a config that change how a type attends, or what it keeps. Each variant has a row of its own.
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 4}
+VARIANTS = {
+    "bert (not a decoder)": {"is_decoder": False},
+    "dory (last_loop)": {"recurrent_kv_cache_mode": "last_loop"},
+    "falcon (alibi)": {"alibi": True},
+    "falcon (new decoder)": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "gemma (bidirectional)": {"use_bidirectional_attention": True},
+    "gemma2 (bidirectional)": {"use_bidirectional_attention": True},
+    "gemma3_text (bidirectional)": {"use_bidirectional_attention": True},
+    "gemma3_text (soft caps)": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 1.0},
+    "gemma4 (no shared keys)": {
+        "text_config": {"num_kv_shared_layers": 0, "attention_k_eq_v": True, "use_bidirectional_attention": "vision"}
+    },
+    "gemma4_text (bidirectional)": {"use_bidirectional_attention": "all"},
+    "gpt2 (cross-attention)": {"add_cross_attention": True},
+    "gpt2 (scaled by layer)": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+    "gpt2 (unscaled)": {"scale_attn_weights": False},
+    "gpt_bigcode (multi-head)": {"multi_query": False},
+    "llama (bidirectional)": {"is_causal": False},
+    "llama (dynamic RoPE)": {
+        "max_position_embeddings": 64,
+        "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0},
+    },
+    "llama4_text (scaled by position)": {"floor_scale": 4, "attn_scale": 1.0},
+    "ministral3 (scaled by position)": {"rope_parameters": YARN | {"llama_4_scaling_beta": 1.0}},
+    "mistral (no window)": {"sliding_window": None},
+    "olmo (clipped)": {"clip_qkv": 0.5},
+    "phi3 (window)": {"sliding_window": 5},
+    "qwen2 (window)": {"use_sliding_window": True, "sliding_window": 5, "layer_types": SLIDING_AND_FULL},
 }

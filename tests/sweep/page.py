@@ -7,7 +7,7 @@ from pathlib import Path
 
 PATH = Path(__file__).resolve().parents[2] / "docs" / "models.md"
 INSTALLED = ".".join(metadata.version("transformers").split(".")[:2])
-FEATURES = "register", "generate", "chunks", "drafts", "offloaded", "compressed", "press"
+FEATURES = "register", "generate", "chunks", "drafts", "paged", "offloaded", "compressed", "press"
 
 # From the words of a refusal to the page's word for its cause. A refusal that is not here fails the sweep.
 CAUSES = {
@@ -21,7 +21,7 @@ CAUSES = {
     "masks other than a causal one|compute with their attention mask|a mask of its own": "own mask",
     "do not attend once each|do not each make one call|runs a layer more than once": "repeated layers",
     "takes no positions from position_ids|numbers its positions itself": "own positions",
-    "does not support pixel_values": "needs an image",
+    "does not support pixel_values|cannot run on text alone": "needs an image",
 }
 
 TEXT = """\
@@ -39,6 +39,7 @@ with the cause and what to use instead.
 | generate | `custom_generate=ops.hf.generate`: see [the decoding loop](generate.md) |
 | chunks | The same, with `prefill_chunk_size` |
 | drafts | The same, with `assistant_model` |
+| paged | `hf.PagedCache`, when it holds the start of the prompt: see [caches](caches.md) |
 | offloaded | `hf.OffloadedCache`: see [offloading](offload.md) |
 | compressed | `hf.CompressedCache`: see [compression](compression.md) |
 | press | `with ops.TOVAPress(0.5)(model):`, a press that needs the model's queries |
@@ -81,13 +82,13 @@ where they allow it. The compressed cache has a budget that evicts nothing, and 
 hides the same keys.
 
 Each tiny model follows its type's default config. A checkpoint whose config turns other kinds of layer on or off, such
-as sliding windows or shared keys, can differ from its row. A type that has a second class, such as BERT as an encoder,
-has a second row.
+as sliding windows or shared keys, can differ from its row. A row with words in brackets is for another class of the
+type, such as BERT as an encoder, or for such a change to its config.
 
 ## The table
 
 | Model type | {features} | Cause |
-|---|---|---|---|---|---|---|---|---|
+|---|---|---|---|---|---|---|---|---|---|
 {rows}
 """
 

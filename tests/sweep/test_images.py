@@ -86,7 +86,7 @@ def test_a_padded_batch_with_images(ops, name):
     other_images = inputs | {"pixel_values": -inputs["pixel_values"]}
     assert not torch.allclose(logits(eager, other_images), expected, atol=0.1 * float(expected.std()))
 
-    model = tiny.build(name, "image-text", ops.hf.register())
+    model = tiny.build(name, "image-text", attention=ops.hf.register())
     with cells.watching_attention(ops.hf.register()) as attend:
         cells.assert_close(logits(model, inputs), expected)
     callers = {type(call.args[0].config) for call in attend.call_args_list}
@@ -95,6 +95,6 @@ def test_a_padded_batch_with_images(ops, name):
 
 def test_an_image_encoder_with_its_own_attention_keeps_it(ops):
     with pytest.warns(UserWarning, match="SamVisionModel computes attention itself"):
-        model = tiny.build("deepseek_vl_hybrid", "image-text", ops.hf.register())
+        model = tiny.build("deepseek_vl_hybrid", "image-text", attention=ops.hf.register())
     assert model.config.high_res_vision_config._attn_implementation == "sdpa"
     assert model.config.text_config._attn_implementation == ops.hf.register()

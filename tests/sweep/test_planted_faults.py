@@ -47,7 +47,7 @@ def test_an_option_that_register_drops(ops, plant, name, kind, change):
         run_cell(ops, "register", name, kind)
 
 
-@pytest.mark.parametrize("feature", ["generate", "chunks", "drafts", "offloaded", "compressed"])
+@pytest.mark.parametrize("feature", ["generate", "chunks", "drafts", "paged", "offloaded", "compressed"])
 def test_sinks_that_the_loop_drops(ops, plant, feature):
     def without_sinks(attend, current, module, q, k, v, scoring):
         return attend(current, module, q, k, v, scoring._replace(sinks=None))

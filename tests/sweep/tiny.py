@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 import torch
-from overrides import OVERRIDES
+from overrides import OVERRIDES, VARIANTS
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
@@ -47,7 +47,7 @@ DEPTHS = "num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"
 
 
 def model_types():
-    """From a unique label to each type's name and kind. The kinds are the keys of `AUTO_CLASSES`."""
+    """From a unique label to each type's name, kind and variant, if any. The kinds are the keys of `AUTO_CLASSES`."""
     kinds = {}
     for name in [
         *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -64,8 +64,20 @@ def model_types():
     for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         types[name] = (name, "image-text")
     for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        types.setdefault(name, (name, "causal"))
+        if name not in types:
+            types[name] = (name, "causal")
+        elif _has_two_classes(name):
+            types[f"{name} (causal)"] = (name, "causal")
+    for label, variant in VARIANTS.items():
+        name = label.partition(" ")[0]
+        if name in types:
+            types[label] = (*types[name], variant)
     return dict(sorted(types.items()))
+
+
+def _has_two_classes(name):
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name]
+    return causal != modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[name]
 
 
 def _uses_attention_interface(name):
@@ -87,14 +99,14 @@ AUTO_CLASSES = {
 }
 
 
-def build(name, kind, attention="eager"):
+def build(name, kind, variant=None, attention="eager"):
     """In fp32, and the same each time. Norms, biases and sinks are random too, so that leaving one out shows."""
     auto_class = getattr(transformers, AUTO_CLASSES[kind])
     default = transformers.AutoConfig.for_model(name)
     changes = OVERRIDES.get(name, {})
     if kind == "causal" and hasattr(default, "is_decoder"):
         changes = changes | {"is_decoder": True}
-    config = type(default)(**shrink(default, changes))
+    config = type(default)(**shrink(default, changes | (variant or {})))
     config.architectures = []
     with torch.device("meta"):
         size = auto_class.from_config(copy.deepcopy(config), attn_implementation=attention).num_parameters()

@@ -108,7 +108,8 @@ def _describe_mask(
 ) -> WindowMask | None:
     if isinstance(attention_mask, WindowMask):
         return attention_mask
-    pattern = recognise(mask_function, options)
+    # The probe has shown that the view's inputs make no blocks of image tokens.
+    pattern = recognise(mask_function, options, is_text=isinstance(current.get(), StorePass))
     if pattern == Pattern(causal=False) and attention_mask is None:
         return None  # BART's decoder asks for a cross-attention mask even where it has no encoder
     if pattern is None or not pattern.causal or pattern.sequence_ids is not None:

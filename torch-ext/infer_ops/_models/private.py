@@ -98,7 +98,10 @@ def _has_attention_table(model_class: type) -> bool:
 
 
 def mask_terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]:
-    """The conditions that a mask function joins with "and": the name of what made each, and the values it captured."""
+    """The conditions that a mask function joins with "and": the name of what made each, and the values it captured.
+
+    Blocks of image tokens are listed too, although transformers joins them with "or".
+    """
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return [("", {})]
     maker = function.__qualname__.partition(".")[0]
@@ -106,6 +109,10 @@ def mask_terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]
     captured = {name: cell.cell_contents for name, cell in cells}
     if maker == "and_masks":
         return [term for part in captured["mask_functions"] for term in mask_terms(part)]
+    if maker == "or_masks" and len(captured["mask_functions"]) == 2:
+        base, overlay = map(mask_terms, captured["mask_functions"])
+        if [name for name, _ in overlay] == ["blockwise_overlay"]:
+            return base + overlay
     if maker == "remap_positions_for_packed_sequence":  # within a sequence, positions and indices differ by a constant
         return mask_terms(captured["mask_function"])
     return [(maker, captured)]

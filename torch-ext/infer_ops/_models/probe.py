@@ -16,7 +16,7 @@ from .._engine.step import Step
 from .._engine.stores.base import LayerSpec
 from .attention_call import read_scoring
 from .errors import ADVICE, FEATURE
-from .interface import Pass, window_of
+from .interface import Pass, current, window_of
 
 KEPT_COLUMNS = 4  # at each end, for logits
 
@@ -63,6 +63,24 @@ def repeating_step(rows: int, width: int, vocabulary: int, device: torch.device)
     is_second = (columns + torch.arange(rows, device=device)[:, None]) % 2
     keep = columns[(columns < KEPT_COLUMNS) | (columns >= width - KEPT_COLUMNS)]
     return Step({"tokens": vocabulary // 3 + is_second, "positions": 1 + is_second, "keep": keep}, Variant())
+
+
+def keeps_keys_of_each_call(model: Any, token: Tensor) -> bool:
+    """Whether, with transformers' cache, each attention call reads the keys that it made for the previous token.
+
+    A model that runs a layer several times may keep only those of the last run.
+    """
+    passes = ProbePass(), ProbePass()
+    cache: dict[str, Any] = {}
+    for each in passes:
+        reset = current.set(each)
+        try:
+            out = model(input_ids=token, use_cache=True, return_dict=True, **cache)
+        finally:
+            current.reset(reset)
+        cache = {name: out[name] for name in ("cache", "past_key_values") if name in out}
+    pairs = zip(passes[0].calls, passes[1].calls, strict=True)
+    return all(torch.equal(first.k, second.k[:, :, :1]) for first, second in pairs)
 
 
 def results_by_token(probe: ProbePass, step: Step, logits: Tensor) -> list[list[Tensor]]:

@@ -155,7 +155,19 @@ class ModelView:
             raise NeedsTransformersLoop(f"{self.kind}, which numbers its positions itself")
         if any(window_sizes(config)) and not any(layer.window for layer in layers):
             raise NeedsTransformersLoop(f"{self.kind}, whose sliding window is in its cache and not in its mask")
+        if len({call.module for call in probed.calls}) < len(layers):
+            self._check_repeated_layers()
         return ModelSpec(layers, results[0][-1].shape[1], context, rope)
+
+    def _check_repeated_layers(self) -> None:
+        token = torch.ones(1, 1, dtype=torch.int64, device=self.device)
+        self.hooks.are_muted = True
+        try:
+            keeps_keys = probe.keeps_keys_of_each_call(self.root, token)
+        finally:
+            self.hooks.are_muted = False
+        if not keeps_keys:
+            raise NeedsTransformersLoop(f"{self.kind}, which runs a layer more than once and caches only one run")
 
     def _check_editing_hooks(self) -> None:
         """Raises unless they treat every token alike, in a prompt and in a decode step."""
