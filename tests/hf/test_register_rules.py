@@ -122,3 +122,16 @@ def test_a_model_with_a_table_of_attention_classes_is_refused_as_it_loads(ops, m
     config = transformers.BloomConfig(vocab_size=models.VOCABULARY, hidden_size=16, n_layer=1, n_head=2)
     with pytest.raises(NotImplementedError, match="bloom models compute attention themselves"):
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation=ops.hf.register())
+
+
+def test_text_needs_no_mask_in_a_model_that_adds_image_blocks(ops):
+    masking = transformers.masking_utils
+
+    def described(block_ids):
+        function = masking.or_masks(masking.causal_mask_function, masking.blockwise_overlay(torch.tensor([block_ids])))
+        return transformers.AttentionMaskInterface()[ops.hf.register()](1, 3, 3, mask_function=function).visibility
+
+    text = described([-1, -1, -1])
+    assert text.causal
+    assert text.mask is None
+    assert described([-1, 0, 0]).mask.tolist() == [[[[True, False, False], [True, True, True], [True, True, True]]]]

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import inspect
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -186,20 +188,38 @@ class Trial:
     def plain(self):
         """Asking for logits changes how the loop samples, so both ways are tried."""
         self.in_our_loop(output_logits=False)
+        outcome(self._with_type_ids)
         return self.in_our_loop()
+
+    def _with_type_ids(self):
+        """Processors and tokenizers add them, as zeros for text. Some models ignore those, and some do not."""
+        accepted = inspect.signature(self.model.forward).parameters
+        types = {name: torch.zeros_like(IDS) for name in ("token_type_ids", "mm_token_type_ids") if name in accepted}
+        if types:
+            ours = self.generate(self.model, PADDED, custom_generate=self.ops.hf.generate, **types)
+            assert_same_text(ours, self.generate(self.model, PADDED, **types))
 
     def chunks(self):
         return self.in_our_loop(prefill_chunk_size=5)
 
     def drafts(self):
-        return self.in_our_loop(output_logits=False, assistant_model=self.model, num_assistant_tokens=2)
+        try:
+            return self.in_our_loop(output_logits=False, assistant_model=self.model, num_assistant_tokens=2)
+        except ValueError as error:  # transformers 5.17 refuses this itself, before it calls our loop
+            if "assisted generation is not supported with stateful models" not in str(error):
+                raise
+            return Refused(str(error))
 
     def paged(self):
-        """An earlier call has left the start of each prompt in the cache, with another ending."""
+        """An earlier call has left all but the last three tokens of each prompt in the cache."""
         options = {"custom_generate": self.ops.hf.generate, CACHE: self.ops.hf.PagedCache(self.model.config)}
-        self.generate(self.model, PADDED, input_ids=torch.cat([IDS[:, :-2], IDS[:, -2:] + 1], 1), **options)
-        out = self.generate(self.model, PADDED, **options)
+        self.generate(self.model, PADDED[:, :-3], input_ids=IDS[:, :-3].clone(), max_new_tokens=1, **options)
+        runner = importlib.import_module(f"{self.ops.__name__}._engine.runner").Runner
+        with mock.patch.object(runner, "run", autospec=True, side_effect=runner.run) as run:
+            out = self.generate(self.model, PADDED, **options)
         assert_same_text(out, self.expected[1])
+        first_plan = run.call_args_list[0].args[1]
+        assert first_plan.arrays["tokens"].size < WIDTH, "the prompts were read again"
         return RIGHT
 
     def cached(self, make_cache):

@@ -74,7 +74,9 @@ OVERRIDES = {
     "mllama_text_model": {"cross_attention_layers": [1]},
     "molmo2": MOLMO,
     "molmo3": MOLMO,
-    "muse_spark": {"audio_config": {"num_hidden_layers": 2, "patch_sizes": [2, 2], "hidden_sizes": [16, 16], "depths": [1, 1]}},
+    "muse_spark": {
+        "audio_config": {"num_hidden_layers": 2, "patch_sizes": [2, 2], "hidden_sizes": [16, 16], "depths": [1, 1]}
+    },
     "qwen2_5_vl": {"vision_config": {"fullatt_block_indexes": [1], "window_size": 28}},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 94},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 94},

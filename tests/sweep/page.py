@@ -12,13 +12,14 @@ FEATURES = "register", "generate", "chunks", "drafts", "paged", "offloaded", "co
 # From the words of a refusal to the page's word for its cause. A refusal that is not here fails the sweep.
 CAUSES = {
     "compute attention themselves|(does not attend|does not pass them) through transformers'": "own attention",
-    "recurrent or convolutional layers|also keep a recurrent state": "recurrent state",
+    "recurrent or convolutional layers|also keep a recurrent state|not supported with stateful models": "recurrent state",
     "sparse attention over chosen|sparse or compressed attention": "sparse attention",
-    "a learned bias on each pair": "position bias",
+    "bias on each pair": "position bias",
     "has an encoder|cross-attention layers": "encoder",
     "share another layer's keys": "shared keys",
     "has chunked attention": "chunked attention",
-    "masks other than a causal one|compute with their attention mask|a mask of its own": "own mask",
+    "not causal decoders|masks other than a causal one|compute with their attention mask|a mask of its own": "own mask",
+    "window is in its cache and not in its mask": "own mask",
     "do not attend once each|do not each make one call|runs a layer more than once": "repeated layers",
     "takes no positions from position_ids|numbers its positions itself": "own positions",
     "does not support pixel_values|cannot run on text alone": "needs an image",
@@ -66,9 +67,9 @@ with the cause and what to use instead.
 | needs an image | Does not run on text alone |
 | not tested | Has no tiny version that the test can build and run with eager attention, so nothing is known of it |
 | own attention | Has no attention, or computes it without transformers' attention interface |
-| own mask | Builds or edits its attention mask itself |
+| own mask | Is not causal, or builds or edits its attention mask itself |
 | own positions | Does not take its positions from `position_ids` |
-| position bias | Adds a learned bias to each pair of positions, as T5 does |
+| position bias | Adds a bias to each pair of positions, as T5 and ALiBi do |
 | recurrent state | Has recurrent or convolutional layers |
 | repeated layers | Attends more than once in a layer, or runs a layer more than once |
 | shared keys | Has layers that read another layer's keys and values |

@@ -15,7 +15,7 @@ STALE = "docs/models.md is out of date. If this change is meant, run `make model
 # `make test` runs these two groups. Every feature must work for the first, on any release of transformers.
 FULLY_SERVED = "llama qwen2 qwen3 qwen3_moe mixtral phi phi3 gpt2 gpt_neox olmo2 llava qwen2_5_vl".split()
 UNUSUAL = [
-    *"mistral gemma2 gemma3 gemma4_text gpt_oss llama4_text deepseek_v3 lfm2 qwen3_next".split(),
+    *"mistral gemma2 gemma3 gemma4_text gemma4_unified gpt_oss llama4_text deepseek_v3 lfm2 qwen3_next".split(),
     *"mpt xlnet rwkv bart whisper moshi modernbert-decoder".split(),
     "bert (encoder)",
     "modernbert (encoder)",

@@ -5,8 +5,11 @@ import importlib
 import cells
 import page
 import pytest
+import test_images
+import tiny
 import torch
 
+TYPES = tiny.model_types()
 WRONG_VALUES = "Tensor-likes are not close"
 
 
@@ -25,8 +28,8 @@ def plant(ops, monkeypatch):
     return replace
 
 
-def run_cell(ops, feature, name, kind="causal"):
-    return cells.outcome(cells.Trial(ops, name, kind).checks()[feature])
+def run_cell(ops, feature, name, kind="causal", variant=None):
+    return cells.outcome(cells.Trial(ops, name, kind, variant).checks()[feature])
 
 
 @pytest.mark.parametrize(
@@ -55,6 +58,28 @@ def test_sinks_that_the_loop_drops(ops, plant, feature):
     plant("_models.interface", "StorePass.attend_to_written", without_sinks)
     with pytest.raises(AssertionError):
         run_cell(ops, feature, "gpt_oss")
+
+
+@pytest.mark.parametrize(
+    "label, module, path, answer",
+    [
+        ("paligemma", "hf._generate.prompts", "_reads_zero_types", False),
+        ("dory (last_loop)", "_models.probe", "keeps_keys_of_each_call", True),
+    ],
+    ids=["type ids that change the mask", "a cache that keeps one run of a repeated layer"],
+)
+def test_a_check_that_lets_a_model_through(ops, plant, label, module, path, answer):
+    if label not in TYPES:
+        pytest.skip(f"this transformers has no {label}")
+    plant(module, path, lambda *_: answer)
+    with pytest.raises(AssertionError):
+        run_cell(ops, "generate", *TYPES[label])
+
+
+def test_image_blocks_that_register_misses(ops, plant):
+    plant("_models.patterns", "_may_have_blocks", lambda *_: False)
+    with pytest.raises(AssertionError, match=WRONG_VALUES):
+        test_images.test_a_padded_batch_with_images(ops, "gemma3")
 
 
 def test_a_press_that_scores_with_other_queries(ops, plant):

@@ -23,8 +23,9 @@ class WindowMask:
 
     ndim = 4
 
-    def __init__(self, window: int | None) -> None:
+    def __init__(self, window: int | None, shape: tuple[int, ...]) -> None:
         self.window = window
+        self.shape = shape  # transformers reads it where a model passes its mask on to an inner one
 
     def to(self, *_: Any, **__: Any) -> "WindowMask":
         return self
@@ -115,7 +116,7 @@ def _describe_mask(
     if pattern is None or not pattern.causal or pattern.sequence_ids is not None:
         kind = getattr(options.get("config"), "model_type", "this model")
         refuse(f"masks other than a causal one and a sliding window, as {kind} has")
-    return WindowMask(pattern.window)
+    return WindowMask(pattern.window, (options["batch_size"], 1, options["q_length"], options["kv_length"]))
 
 
 def window_of(module: Module, mask: Any) -> int | None:

@@ -65,6 +65,15 @@ def require_kinds(config: Any, allowed: set[Kind], feature: str, advice: str) ->
     return kinds
 
 
+def require_single_runs(config: Any, feature: str, advice: str) -> None:
+    """Refuses a model that loops over its layers, and adds layers to the cache that it is given for that."""
+    if getattr(text_config(config), "n_recurrent_loops", 1) > 1:
+        raise NotImplementedError(
+            f"{feature} cannot serve {config.model_type}, which runs a layer more than once in each forward pass. "
+            f"{advice}"
+        )
+
+
 def _kind(layer: Any, layer_type: str | None, config: Any) -> Kind:
     name = type(layer).__name__
     if layer_type in ("moe", "mlp"):

@@ -31,7 +31,7 @@ def attention_name(config: Any) -> str | None:
 
 def set_attention_name(config: Any, name: str) -> None:
     """Of this config alone, not of its sub-configs."""
-    config._attn_implementation = {"": name}
+    config._attn_implementation_internal = name
 
 
 def uses_attention_interface(module_class: Any) -> bool:

@@ -40,7 +40,8 @@ class ProbePass(Pass):
         read_scoring(module, q, arguments, FEATURE, ADVICE)
         self.calls.append(Attended(module, q, k, v, window_of(module, mask)))
         self.layers += 1
-        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
+        own = v[:, :, -q.shape[2] :]
+        return own.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
 
     def layer_specs(self, context: int) -> list[LayerSpec]:
         """A window that the model's `context` cannot fill is none."""

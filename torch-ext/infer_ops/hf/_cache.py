@@ -17,7 +17,7 @@ from .._engine.stores.batch import BatchLayer, BatchStore, Pass
 from .._engine.stores.visibility import Visibility
 from .._engine.stores.window import WindowLayer
 from .._models import private
-from .._models.layer_kinds import Kind, require_kinds, text_config, window_sizes
+from .._models.layer_kinds import Kind, require_kinds, require_single_runs, text_config, window_sizes
 from .._runtime import checks as check
 from . import _files
 from ._stored import NAME, Stored
@@ -40,6 +40,7 @@ class BatchCache(Cache):
         name = type(self).__name__
         self.config = check_config(config)
         require_kinds(config, {Kind.FULL, Kind.WINDOW, Kind.CHUNKED}, name, ADVICE)
+        require_single_runs(config, name, ADVICE)
         if private.has_own_attention(self.config) or not hasattr(self.config, "num_attention_heads"):
             raise NotImplementedError(
                 f"{name} cannot serve {config.model_type}, which does not attend through transformers' attention "

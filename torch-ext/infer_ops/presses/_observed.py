@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._models import private
-from .._models.attention_call import Scoring, read_scoring
+from .._models.attention_call import Scoring, model_type, read_scoring
 
 KEYWORD = "attention_call"  # where a press finds it among its `kwargs`
 
@@ -84,6 +84,11 @@ def _with_listener(attend: private.AttentionFunction) -> private.AttentionFuncti
         if hasattr(module, "layer_idx"):
             arguments = kwargs | {"dropout": 0.0}
             mask = args[0] if args else arguments.pop("attention_mask", None)
+            if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[3] > key.shape[2]:
+                raise NotImplementedError(
+                    f"a press cannot serve {model_type(module)}, which has a mask of its own that still covers the "
+                    "removed tokens. Run it without one"
+                )
             scoring = read_scoring(module, query, arguments, "a press", "Run it without one")
             listener(module, Observed(query, scoring, key, value, _rows_of(mask)))
         return attend(module, query, key, value, *args, **kwargs)

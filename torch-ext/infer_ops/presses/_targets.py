@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from .._models import private
-from .._models.layer_kinds import Kind, require_kinds, text_config
+from .._models.layer_kinds import Kind, require_kinds, require_single_runs, text_config
 
 ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.CHUNKED, Kind.RECURRENT, Kind.STATELESS}
 
@@ -25,6 +25,11 @@ def find_targets(model: Any) -> Targets:
     if not isinstance(model, Module) or config is None:
         raise TypeError(f"a press takes a transformers model, got {type(model).__name__}")
     kinds = require_kinds(config, ALLOWED_KINDS, "a press", "Run it without one")
+    require_single_runs(config, "a press", "Run it without one")
+    if getattr(config, "alibi", False):
+        raise NotImplementedError(
+            f"a press cannot serve {config.model_type} with ALiBi, a bias on each pair of positions. Run it without one"
+        )
     full = [index for index, kind in enumerate(kinds) if kind is Kind.FULL]
 
     modules = dict(model.named_modules())

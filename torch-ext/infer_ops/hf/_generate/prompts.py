@@ -70,7 +70,7 @@ def _refuse_unknown(model: Any, arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         if name in READ or name in IGNORED or _is_empty(value):
             continue
-        if name in TYPE_IDS and not _embeds_types(model) and not value.any():
+        if name in TYPE_IDS and not _reads_zero_types(model) and not value.any():
             continue
         refuse(name)
 
@@ -81,9 +81,9 @@ def _is_empty(value: Any) -> bool:
     return value is None or value is False
 
 
-def _embeds_types(model: Any) -> bool:
-    """GPT-2 adds an embedding for each type id that it is given, 0 included. Other models use them to mark images."""
-    return not model.config.sub_configs
+def _reads_zero_types(model: Any) -> bool:
+    """GPT-2 adds an embedding for type 0, and PaliGemma attends both ways within it. Others only mark images."""
+    return not model.config.sub_configs or model.config.model_type == "paligemma"
 
 
 def check_mask_width(width: int | None, input_ids: Tensor, arguments: dict[str, Any]) -> None:
