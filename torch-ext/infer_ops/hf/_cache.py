@@ -32,6 +32,15 @@ def check_config(config: Any) -> Any:
     return text_config(config)
 
 
+def require_attention_interface(config: Any, cache_name: str) -> None:
+    text = text_config(config)
+    if private.has_own_attention(text) or not hasattr(text, "num_attention_heads"):
+        raise NotImplementedError(
+            f"{cache_name} cannot serve {config.model_type}, which does not attend through transformers' attention "
+            f"interface. {ADVICE}"
+        )
+
+
 class BatchCache(Cache):
     """Its length is the tokens that it has seen, whichever of them it holds, so that later ones get their positions."""
 
@@ -41,11 +50,7 @@ class BatchCache(Cache):
         self.config = check_config(config)
         require_kinds(config, {Kind.FULL, Kind.WINDOW, Kind.CHUNKED}, name, ADVICE)
         require_single_runs(config, name, ADVICE)
-        if private.has_own_attention(self.config) or not hasattr(self.config, "num_attention_heads"):
-            raise NotImplementedError(
-                f"{name} cannot serve {config.model_type}, which does not attend through transformers' attention "
-                f"interface. {ADVICE}"
-            )
+        require_attention_interface(config, name)
         windows = window_sizes(config)
         if None not in windows:
             message = f"no layer of {self.config.model_type} has full attention, so {name} saves nothing"

@@ -18,7 +18,7 @@ from .._models.layer_kinds import require_kinds
 from .._models.view import ALLOWED_KINDS
 from .._runtime import checks as check
 from . import _files
-from ._cache import check_config
+from ._cache import check_config, require_attention_interface
 
 
 class Origin(NamedTuple):
@@ -41,6 +41,7 @@ class PagedCache(Cache):
     def __init__(self, config: Any, *, budget: int | None = None) -> None:
         self.config = check_config(config)
         require_kinds(config, ALLOWED_KINDS, "PagedCache", "Use transformers' DynamicCache")
+        require_attention_interface(config, "PagedCache")
         self.budget = None if budget is None else check.integer("budget", budget, minimum=0)
         self._store: PagedStore | None = None
         self._origin: Origin | None = None
