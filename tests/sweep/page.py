@@ -7,21 +7,22 @@ from pathlib import Path
 
 PATH = Path(__file__).resolve().parents[2] / "docs" / "models.md"
 INSTALLED = ".".join(metadata.version("transformers").split(".")[:2])
-FEATURES = "register", "generate", "chunks", "drafts", "offloaded", "compressed", "press"
+FEATURES = "register", "generate", "chunks", "drafts", "paged", "offloaded", "compressed", "press"
 
 # From the words of a refusal to the page's word for its cause. A refusal that is not here fails the sweep.
 CAUSES = {
     "compute attention themselves|(does not attend|does not pass them) through transformers'": "own attention",
-    "recurrent or convolutional layers|also keep a recurrent state": "recurrent state",
+    "recurrent or convolutional layers|also keep a recurrent state|not supported with stateful models": "recurrent state",
     "sparse attention over chosen|sparse or compressed attention": "sparse attention",
-    "a learned bias on each pair": "position bias",
+    "bias on each pair": "position bias",
     "has an encoder|cross-attention layers": "encoder",
     "share another layer's keys": "shared keys",
     "has chunked attention": "chunked attention",
-    "masks other than a causal one|compute with their attention mask|a mask of its own": "own mask",
+    "not causal decoders|masks other than a causal one|compute with their attention mask|a mask of its own": "own mask",
+    "window is in its cache and not in its mask": "own mask",
     "do not attend once each|do not each make one call|runs a layer more than once": "repeated layers",
     "takes no positions from position_ids|numbers its positions itself": "own positions",
-    "does not support pixel_values": "needs an image",
+    "does not support pixel_values|cannot run on text alone": "needs an image",
 }
 
 TEXT = """\
@@ -39,6 +40,7 @@ with the cause and what to use instead.
 | generate | `custom_generate=ops.hf.generate`: see [the decoding loop](generate.md) |
 | chunks | The same, with `prefill_chunk_size` |
 | drafts | The same, with `assistant_model` |
+| paged | `hf.PagedCache`, when it holds the start of the prompt: see [caches](caches.md) |
 | offloaded | `hf.OffloadedCache`: see [offloading](offload.md) |
 | compressed | `hf.CompressedCache`: see [compression](compression.md) |
 | press | `with ops.TOVAPress(0.5)(model):`, a press that needs the model's queries |
@@ -65,9 +67,9 @@ with the cause and what to use instead.
 | needs an image | Does not run on text alone |
 | not tested | Has no tiny version that the test can build and run with eager attention, so nothing is known of it |
 | own attention | Has no attention, or computes it without transformers' attention interface |
-| own mask | Builds or edits its attention mask itself |
+| own mask | Is not causal, or builds or edits its attention mask itself |
 | own positions | Does not take its positions from `position_ids` |
-| position bias | Adds a learned bias to each pair of positions, as T5 does |
+| position bias | Adds a bias to each pair of positions, as T5 and ALiBi do |
 | recurrent state | Has recurrent or convolutional layers |
 | repeated layers | Attends more than once in a layer, or runs a layer more than once |
 | shared keys | Has layers that read another layer's keys and values |
@@ -81,13 +83,13 @@ where they allow it. The compressed cache has a budget that evicts nothing, and 
 hides the same keys.
 
 Each tiny model follows its type's default config. A checkpoint whose config turns other kinds of layer on or off, such
-as sliding windows or shared keys, can differ from its row. A type that has a second class, such as BERT as an encoder,
-has a second row.
+as sliding windows or shared keys, can differ from its row. A row with words in brackets is for another class of the
+type, such as BERT as an encoder, or for such a change to its config.
 
 ## The table
 
 | Model type | {features} | Cause |
-|---|---|---|---|---|---|---|---|---|
+|---|---|---|---|---|---|---|---|---|---|
 {rows}
 """
 
