@@ -149,7 +149,9 @@ def fused_experts(ops, tokens, dtype=BF16):
     x = empty(tokens, 2048, dtype=dtype)
     weights, indices = ops.fused.top_k_routing(x[:, :16], 4)
     gate_up, down = empty(16, 1536, 2048, dtype=dtype), empty(16, 2048, 768, dtype=dtype)
-    ops.fused.experts(x, gate_up, down, indices.zero_(), weights, activation="gelu", norm=ops.fused.Norm(x[0]), residual=x)
+    ops.fused.experts(
+        x, gate_up, down, indices.zero_(), weights, activation="gelu", norm=ops.fused.Norm(x[0]), residual=x
+    )
 
 
 def fused(ops):

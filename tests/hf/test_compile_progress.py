@@ -30,7 +30,9 @@ def compiling(ops, monkeypatch):
     return importlib.import_module(f"{ops.__name__}.hf._generate.progress")
 
 
-@pytest.mark.parametrize(("quiet_seconds", "has_bars", "is_shown"), [(0, True, True), (1e6, True, False), (0, False, False)])
+@pytest.mark.parametrize(
+    ("quiet_seconds", "has_bars", "is_shown"), [(0, True, True), (1e6, True, False), (0, False, False)]
+)
 def test_progress(ops, compiling, monkeypatch, capsys, quiet_seconds, has_bars, is_shown):
     monkeypatch.setattr(compiling, "QUIET_SECONDS", quiet_seconds)
     monkeypatch.setattr(models.transformers.utils.logging, "is_progress_bar_enabled", lambda: has_bars)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
+from kernels import LayerRepository, Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
 
 import models
 from generation import prompts, run
@@ -74,7 +74,9 @@ def test_a_whole_model(ops, kernelized, device, monkeypatch):
     called = set()
     for name in "rms_norm", "rope", "activation":
         function = getattr(ops.fused, name)
-        monkeypatch.setattr(ops.fused, name, lambda *args, f=function, **options: called.add(f.__name__) or f(*args, **options))
+        monkeypatch.setattr(
+            ops.fused, name, lambda *args, f=function, **options: called.add(f.__name__) or f(*args, **options)
+        )
     torch.testing.assert_close(kernelized(model, device)(**inputs).logits, expected, atol=1e-4, rtol=1e-4)
     assert called == {"rms_norm", "rope", "activation"}
 
@@ -85,6 +87,26 @@ def test_the_engine_runs_a_kernelized_model(ops, kernelized):
     out = run(ops, kernelized(model, torch.device("cpu")), prompts(), max_new_tokens=3)
     assert torch.equal(out.sequences, expected)
     assert out.stats.fused["model.layers.0.mlp"] == "mlp"
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_marked_rotation_is_replaced_only_if_it_is_the_usual_one(ops, direction):
+    def rotate(q, k, cos, sin, unsqueeze_dim=1):
+        partners = [torch.cat([-x[..., 4:], x[..., :4]], dim=-1) * direction for x in (q, k)]
+        return q * cos + partners[0] * sin, k * cos + partners[1] * sin
+
+    marked_function = use_kernel_forward_from_hub("rotary_pos_emb")(rotate)
+    arguments = *torch.randn(2, 1, 2, 3, 8), *torch.randn(2, 1, 3, 8)
+    targets = []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    layer = torch.compile(ops.layers.rotary_pos_emb.forward, fullgraph=direction == 1, backend=backend)
+    torch.testing.assert_close(layer(marked_function, *arguments), rotate(*arguments))
+    assert any("rope" in target for target in targets) == (direction == 1)
 
 
 @pytest.mark.sweep
@@ -108,9 +130,7 @@ def test_every_marked_rotary_embedding(ops):
     functions = list(marked("rotary_pos_emb"))
     assert functions
     for source, function in functions:
-        if source.__name__.endswith("nanochat"):  # it turns the other way, and some releases mark it by mistake
-            continue
         has_an_angle_for_each_pair = "_apply_rotary_emb" in vars(source)
         cos, sin = torch.randn(2, 2, 3, 8 if has_an_angle_for_each_pair else 16)
-        result = ops.layers.rotary_pos_emb()(q, k, cos, sin)
+        result = ops.layers.rotary_pos_emb.forward(function, q, k, cos, sin)
         torch.testing.assert_close(result, function(q, k, cos, sin), msg=source.__name__)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import fused
+from ._models import marks, private
 from .attention import attention, paged_attention
 from .kv_cache import write_kv
 from .sampling import sample
@@ -93,12 +94,18 @@ class RMSNormZeroCentered(nn.Module):
 
 
 class rotary_pos_emb(nn.Module):
-    """`fused.rope` in place of `apply_rotary_pos_emb`. `unsqueeze_dim` is the dimension of the heads."""
+    """`fused.rope` in place of `apply_rotary_pos_emb`. `unsqueeze_dim` is the dimension of the heads.
+
+    A function that has this mark but pairs or turns the elements in another way keeps its own code.
+    """
 
     has_backward = False
     can_torch_compile = True
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+        if not marks.is_usual_rotation(type(self), cos.shape[-1] < q.shape[-1]):
+            q, k = private.marked_function(type(self))(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+            return q, k
         q, k = fused.rope(q.movedim(unsqueeze_dim, -2), k.movedim(unsqueeze_dim, -2), cos, sin)
         return q.movedim(-2, unsqueeze_dim), k.movedim(-2, unsqueeze_dim)
 

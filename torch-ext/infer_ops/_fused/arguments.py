@@ -76,7 +76,9 @@ def projections(weights: Any, biases: Any, x: Tensor) -> list[Projection]:
     if not isinstance(biases, (list, tuple)):
         raise TypeError(f"biases must be a list or tuple, got {type(biases).__name__}")
     if len(biases) != len(weights):
-        raise ValueError(f"biases must have {len(weights)} entries (a tensor or None for each weight), got {len(biases)}")
+        raise ValueError(
+            f"biases must have {len(weights)} entries (a tensor or None for each weight), got {len(biases)}"
+        )
     return [
         projection(f"weights[{index}]", weight, f"biases[{index}]", bias, x)
         for index, (weight, bias) in enumerate(zip(weights, biases, strict=True))
@@ -91,7 +93,9 @@ def linear_call(
     return LinearCall(rows, out, first, second, third, normalization("norm", norm, rows), None, activation)
 
 
-def rope_call(q: Any, k: Any, cos: Any, sin: Any, interleaved: Any, rotary_dim: Any, q_norm: Any, k_norm: Any) -> RopeCall:
+def rope_call(
+    q: Any, k: Any, cos: Any, sin: Any, interleaved: Any, rotary_dim: Any, q_norm: Any, k_norm: Any
+) -> RopeCall:
     check.tensor("q", q, check.FLOATS, dims=(3, 4))
     check.tensor("k", k, (q.dtype,), q.device, (q.dim(),))
     check.shape("k", k, (*q.shape[:-2], k.shape[-2], q.shape[-1]), "q's tokens and head dim")

@@ -1,4 +1,4 @@
-"""Every private name of transformers, PEFT and torch that the adapters use, and every patch on them.
+"""Every private name of transformers, PEFT, kernels and torch that the adapters use, and every patch on them.
 
 A new release may change any of these. `tests/hf/test_model_private.py` checks each.
 """
@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,11 +18,26 @@ from torch.nn import Module
 from torch.utils import _pytree
 
 AttentionFunction = Callable[..., Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # These walk through nested tuples, lists and dicts.
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def marked_function(layer_class: Any) -> Any:
+    """The function around which `kernels` has made this module class, or None."""
+    forward = layer_class.forward
+    if not getattr(forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
+        return None
+    return inspect.getclosurevars(forward).nonlocals.get("func")
 
 
 def attention_name(config: Any) -> str | None:

@@ -29,6 +29,7 @@ class Snapshot:
     def __init__(self, model: Module) -> None:
         self._live: list[Any] = []
         self._copies: list[Any] = []
+        self._empty: list[Any] = []  # most are tables of hooks, and testing them is quicker than comparing them
         self._seen: set[int] = set()
         for module in model.modules():
             if module is not model:
@@ -45,7 +46,7 @@ class Snapshot:
             is_same = self._live == self._copies and self._own == _own_attributes(model)
         except (RuntimeError, ValueError):  # two different tensors were compared
             return False
-        return is_same and self._environment == self._read_environment()
+        return is_same and not any(self._empty) and self._environment == self._read_environment()
 
     def _watch(self, value: Any) -> None:
         from transformers import PreTrainedConfig
@@ -55,6 +56,9 @@ class Snapshot:
         if not isinstance(value, CONTAINERS) or id(value) in self._seen:
             return
         self._seen.add(id(value))
+        if not value:
+            self._empty.append(value)
+            return
         self._live.append(value)
         self._copies.append(value.copy())
         for each in value.values() if isinstance(value, dict) else value:

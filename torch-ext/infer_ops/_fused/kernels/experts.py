@@ -1,6 +1,6 @@
 """Routing, and the products of the chosen experts. A pair is one token with one of its experts.
 
-With few tokens, each pair reads its expert's weights. With many, the pairs are sorted, and those of an expert share them.
+With few tokens, each pair reads its expert's weights. With many, pairs are sorted by expert, and share them.
 """
 
 import triton
@@ -127,7 +127,7 @@ def sum_pairs(
 def _find_tile(
     bounds: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The tile's expert, its first place among the sorted pairs, and where that expert's end. Past the last, 0 and 0."""
+    """The tile's expert, its first place among the sorted pairs, and where that expert's end. Spare tiles get 0."""
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     starts = tl.load(bounds + expert, expert < EXPERTS, 0)
     ends = tl.load(bounds + expert + 1, expert < EXPERTS, 0)

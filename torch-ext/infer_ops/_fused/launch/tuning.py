@@ -49,7 +49,7 @@ def one_row_tiles(card: Card, product: Product) -> Tiles:
 
 
 def _split_tiles(card: Card, product: Product) -> Tiles:
-    """The fewest outputs that a tensor core takes, so that there are many programs. Their warps share the inputs out."""
+    """The fewest outputs that a tensor core takes, so that there are many programs. Their warps split the inputs."""
     outputs = 64 if card.interpreted else 16
     rows = max(power_of_two(product.rows), 8 if card.arch else 16)
     stages = 5 if ceil_div(product.outputs, outputs) <= 2 * card.cores else 3

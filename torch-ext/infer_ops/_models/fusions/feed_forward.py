@@ -1,6 +1,6 @@
 """Recognises and runs a layer's feed-forward block: a gated MLP, or a mixture of experts."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -16,31 +16,40 @@ EXPERTS_TOLERANCE = 0.03
 TRIAL_GATE = 2.0  # activations bend around here. Near 0 they are linear, and a gate cannot be told from an up
 
 
-class Mlp(NamedTuple):
+@dataclass
+class Mlp:
     gate: Linear
     up: Linear
     down: Linear
     activation: str
 
     def __call__(self, x: Tensor, norm: fused.Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        gate, up, down, activation = self
-        inner = fused.gated_linear(x, gate.weight, up.weight, gate.bias, up.bias, activation=activation, norm=norm)
-        return fused.linear(inner, down.weight, down.bias, residual=residual)
+        parameters = self.gate.weight, self.up.weight, self.gate.bias, self.up.bias
+        inner = fused.gated_linear(x, *parameters, activation=self.activation, norm=norm)
+        return fused.linear(inner, self.down.weight, self.down.bias, residual=residual)
 
 
-class Experts(NamedTuple):
+@dataclass
+class Experts:
     gate_up: Tensor
     down: Tensor
     activation: str
 
     def __call__(
-        self, x: Tensor, indices: Tensor, weights: Tensor, norm: fused.Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        indices: Tensor,
+        weights: Tensor,
+        norm: fused.Norm | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        gate_up, down, activation = self
-        return fused.experts(x, gate_up, down, indices, weights, activation=activation, norm=norm, residual=residual)
+        return fused.experts(
+            x, self.gate_up, self.down, indices, weights, activation=self.activation, norm=norm, residual=residual
+        )
 
 
-class Mixture(NamedTuple):
+@dataclass
+class Mixture:
     router: Router
     experts: Experts
 
@@ -53,7 +62,12 @@ class Mixture(NamedTuple):
 def mlp(call: Call) -> Mlp | None:
     """`down(activation(gate(x)) * up(x))`, where gate and up may be the halves of one linear map."""
     steps = steps_of(call)
-    if form_of(call) is None or len(steps) not in (3, 4) or not is_plain(call) or not all(step.inputs for step in steps):
+    if (
+        form_of(call) is None
+        or len(steps) not in (3, 4)
+        or not is_plain(call)
+        or not all(step.inputs for step in steps)
+    ):
         return None
     *earlier, last = steps
     of_x = [step for step in earlier if same(step.inputs[0], call.inputs[0])]
@@ -81,7 +95,11 @@ def mlp(call: Call) -> Mlp | None:
 def experts(call: Call) -> Experts | None:
     """A module that takes tokens, indices and weights, and has all its experts in two tensors."""
     weights = leaves.own_weights(call.module)
-    if weights is None or len(weights) != 2 or any(each.dim() != 3 or not each.is_contiguous() for each in weights.values()):
+    if (
+        weights is None
+        or len(weights) != 2
+        or any(each.dim() != 3 or not each.is_contiguous() for each in weights.values())
+    ):
         return None
     if form_of(call) != (0, None) or len(call.args) != 3 or len(call.inputs) != 3 or call.clamps:
         return None

@@ -15,7 +15,11 @@ from .glue import Form, Place, arguments_of, form_of, pick
 from .layer import layer
 from .trace import Call, tensors_in
 
-TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005, torch.float32: 0.005}  # of the result's length. TF32 is as fp16
+TOLERANCES = {
+    torch.bfloat16: 0.04,
+    torch.float16: 0.005,
+    torch.float32: 0.005,
+}  # of the result's length. TF32 is as fp16
 TRIAL_SCALE = 1 / 16  # of the hidden states, so that they do not drown what a layer adds to them
 
 
@@ -96,10 +100,12 @@ def _trial_arguments(call: Call, batch_shape: torch.Size, token: int) -> tuple[t
             return tensor[token : token + 1]
         return tensor
 
-    arguments = {}
+    arguments: dict[Place, Any] = {}
     for place, value in arguments_of(call):
         if not arguments:
             value = call.inputs[0] * TRIAL_SCALE
-        arguments[place] = private.tree_map_only(Tensor, of_one_token, value) if isinstance(value, (Tensor, tuple)) else value
+        arguments[place] = (
+            private.tree_map_only(Tensor, of_one_token, value) if isinstance(value, (Tensor, tuple)) else value
+        )
     args = tuple(arguments.pop(place) for place in range(len(call.args)))
     return args, {str(name): value for name, value in arguments.items()}

@@ -10,8 +10,8 @@ from .trace import Call, passes_through
 # Glue of these alone is a polynomial, so what it does to noise it does to all values. A clamp, say, is not.
 POLYNOMIAL = frozenset(
     """add add_ __add__ __radd__ __iadd__ sub __sub__ mul mul_ __mul__ __rmul__ __imul__ neg __neg__
-    __getitem__ cat chunk clone contiguous expand flatten permute repeat_interleave reshape split squeeze stack transpose
-    unbind unflatten unsqueeze view view_as float to type_as""".split()
+    __getitem__ cat chunk clone contiguous expand flatten permute repeat_interleave reshape split squeeze stack
+    transpose unbind unflatten unsqueeze view view_as float to type_as""".split()
 )
 
 Place = int | str  # of an argument: its position or its keyword

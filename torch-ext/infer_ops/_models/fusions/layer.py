@@ -4,6 +4,7 @@ A norm before a block and the addition after it join the block's first and last 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -30,7 +31,8 @@ class Norms(NamedTuple):
         return normalized(block(self.before, None), self.after, residual=x)
 
 
-class Layer(NamedTuple):
+@dataclass
+class Layer:
     attention: Attention
     attention_norms: Norms
     feed_forward: Mlp | Mixture
