@@ -17,7 +17,7 @@ from .._engine.stores.batch import BatchLayer, BatchStore, Pass
 from .._engine.stores.visibility import Visibility
 from .._engine.stores.window import WindowLayer
 from .._models import private
-from .._models.layer_kinds import Kind, require_kinds, text_config, window_sizes
+from .._models.layer_kinds import Kind, require_kinds, require_single_runs, text_config, window_sizes
 from .._runtime import checks as check
 from . import _files
 from ._stored import NAME, Stored
@@ -32,6 +32,15 @@ def check_config(config: Any) -> Any:
     return text_config(config)
 
 
+def require_attention_interface(config: Any, cache_name: str) -> None:
+    text = text_config(config)
+    if private.has_own_attention(text) or not hasattr(text, "num_attention_heads"):
+        raise NotImplementedError(
+            f"{cache_name} cannot serve {config.model_type}, which does not attend through transformers' attention "
+            f"interface. {ADVICE}"
+        )
+
+
 class BatchCache(Cache):
     """Its length is the tokens that it has seen, whichever of them it holds, so that later ones get their positions."""
 
@@ -40,11 +49,8 @@ class BatchCache(Cache):
         name = type(self).__name__
         self.config = check_config(config)
         require_kinds(config, {Kind.FULL, Kind.WINDOW, Kind.CHUNKED}, name, ADVICE)
-        if private.has_own_attention(self.config) or not hasattr(self.config, "num_attention_heads"):
-            raise NotImplementedError(
-                f"{name} cannot serve {config.model_type}, which does not attend through transformers' attention "
-                f"interface. {ADVICE}"
-            )
+        require_single_runs(config, name, ADVICE)
+        require_attention_interface(config, name)
         windows = window_sizes(config)
         if None not in windows:
             message = f"no layer of {self.config.model_type} has full attention, so {name} saves nothing"
