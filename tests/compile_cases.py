@@ -155,7 +155,7 @@ def fused_experts(ops, tokens, dtype=BF16):
 
 
 def fused(ops):
-    for rows in 1, 5, 32, 64:
+    for rows in 1, 5, 16, 32, 64:
         fused_layer(ops, rows)
     fused_layer(ops, 1, FP32, 1100, 2000)
     fused_layer(ops, 5, FP16, 1100, 2000)

@@ -68,6 +68,18 @@ def test_experts_are_fused_whichever_way_transformers_runs_them(ops, where, impl
 def test_a_fused_model_on_the_kernels(ops, device):
     model = models.tiny("qwen3_moe", device, **MOE, mlp_only_layers=[0])
     assert check(ops, model, prompts(device, [4])) == WHOLE
+    assert check(ops, model, prompts(device, [2, 2])) == WHOLE
+
+
+def test_other_defaults_of_torch_change_nothing(ops, where):
+    model = models.tiny("qwen3_moe", where, **MOE)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device(where):
+            out = run(ops, model, {"input_ids": torch.tensor([[1, 2]])}, max_new_tokens=2)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert out.stats.fused == WHOLE
 
 
 @pytest.mark.parametrize(
@@ -248,37 +260,48 @@ def test_fusing_draws_nothing_from_the_users_generator(ops):
     assert torch.equal(torch.get_rng_state(), torch.manual_seed(5).get_state())
 
 
-def bf16_errors(ops, model, tokens):
-    """How far our bf16 logits and transformers' are from the fp32 ones of the same weights, along one text."""
+def bf16_errors(ops, model, tokens, rows):
+    """How far our bf16 logits and transformers' are from the fp32 ones of the same weights.
+
+    The error along one text varies by a fifth by chance, so it takes many texts, which run `rows` at a time.
+    """
     narrow = copy.deepcopy(model)
     for weight, copied in zip(model.parameters(), narrow.parameters(), strict=True):
         copied.data = copied.data.bfloat16()
         weight.data = copied.data.float()
-    out = run(ops, narrow, {"input_ids": tokens}, max_new_tokens=24, min_new_tokens=24, output_logits=True)
-    assert "layer" in out.stats.fused.values()
     steps = slice(tokens.shape[1] - 1, -1)
-    with torch.no_grad():
-        exact = model(out.sequences).logits[:, steps]
-        theirs = narrow(out.sequences).logits[:, steps]
-    return (torch.stack(out.logits, dim=1) - exact).norm(), (theirs - exact).norm()
+    ours = []
+    theirs = []
+    for batch in tokens.split(rows):
+        inputs = {"input_ids": batch, "attention_mask": torch.ones_like(batch)}
+        out = run(ops, narrow, inputs, max_new_tokens=24, min_new_tokens=24, output_logits=True)
+        assert "layer" in out.stats.fused.values()
+        with torch.no_grad():
+            exact = model(out.sequences).logits[:, steps]
+            theirs.append(narrow(out.sequences).logits[:, steps] - exact)
+        ours.append(torch.stack(out.logits, dim=1) - exact)
+    errors = float(torch.cat(ours).norm()), float(torch.cat(theirs).norm())
+    print("errors of ours and of transformers':", *errors)
+    return errors
 
 
-@pytest.mark.parametrize("rows", [1, 4])
+ON_GPU = [pytest.param("cuda", rows, marks=pytest.mark.gpu) for rows in (1, 4, 32)]
+
+
+@pytest.mark.parametrize(("device_name", "rows"), [("cpu", 32), *ON_GPU])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
-def test_bf16_logits_are_no_further_from_fp32_than_transformers_own(ops, where, family, rows):
-    model = models.tiny(family, where, hidden_size=128, intermediate_size=256, initializer_range=0.08)
-    ours, theirs = bf16_errors(ops, model, torch.randint(1, 64, (rows, 20), device=where))
+def test_bf16_logits_are_no_further_from_fp32_than_transformers_own(ops, family, device_name, rows):
+    model = models.tiny(family, device_name, hidden_size=128, intermediate_size=256, initializer_range=0.08)
+    ours, theirs = bf16_errors(ops, model, torch.randint(1, 64, (32, 20)).to(device_name), rows)
     assert ours <= theirs
 
 
-@pytest.mark.gpu
 @pytest.mark.model
-@pytest.mark.parametrize("rows", [1, 4])
-def test_bf16_logits_of_a_real_model(ops, rows):
+@pytest.mark.parametrize(("device_name", "rows"), ON_GPU)
+def test_bf16_logits_of_a_real_model(ops, device_name, rows):
     folder = models.real_model_folder()
-    model = models.transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).cuda()
+    model = models.transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device_name)
     tokenizer = models.transformers.AutoTokenizer.from_pretrained(folder)
-    texts = [f"In the year {1500 + 111 * row}, the people of the valley" for row in range(rows)]
-    ours, theirs = bf16_errors(ops, model, tokenizer(texts, return_tensors="pt").input_ids.cuda())
-    print(f"errors: ours {ours:.1f}, transformers' {theirs:.1f}")
+    texts = [f"In the year {1000 + 31 * row}, the people of the valley" for row in range(32)]
+    ours, theirs = bf16_errors(ops, model, tokenizer(texts, return_tensors="pt").input_ids.to(device_name), rows)
     assert ours <= theirs

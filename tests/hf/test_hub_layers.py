@@ -24,6 +24,11 @@ ACTIVATIONS = {
 }
 NAMES = ["RMSNorm", "RMSNormZeroCentered", "rotary_pos_emb", *ACTIVATIONS]
 
+pytestmark = [
+    pytest.mark.skipif(not transformers.utils.is_kernels_available(), reason="transformers needs another `kernels`"),
+    pytest.mark.filterwarnings("ignore:(?s).*No kernel mapping found"),
+]
+
 
 @pytest.fixture
 def kernelized(repo_id):
@@ -41,9 +46,6 @@ def kernelized(repo_id):
     with use_kernel_mapping({}, inherit_mapping=False):
         for module, kind in swapped:
             kernelize(module, mode=Mode.INFERENCE, device=kind)
-
-
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*No kernel mapping found")
 
 
 def marked(layer):

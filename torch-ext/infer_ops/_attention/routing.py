@@ -71,6 +71,7 @@ _SHARED_FEATURES = frozenset(
         "outputs.lse",
         "outputs.clear_padding",
         "tuning.batch_invariant",
+        "tuning.even_lengths",
         "tuning.num_splits",
         "tuning.scratch_bytes",
     }

@@ -168,7 +168,8 @@ def segments(keys: int) -> int:
 def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, most: int) -> int:
     """As many splits as run at once, if each has enough keys, and no more than `most`."""
     at_once = resident_programs(card, tiles) // programs
-    splits = max(1, min(at_once, keys // MIN_SPLIT_KEYS, most, MAX_SPLITS))
+    least_keys = MIN_SPLIT_KEYS // 2 if tiles.rows <= 16 else MIN_SPLIT_KEYS  # one block of the smallest tiles
+    splits = max(1, min(at_once, keys // least_keys, most, MAX_SPLITS))
     return splits if keys - keys // splits >= MERGE_COST_KEYS else 1
 
 

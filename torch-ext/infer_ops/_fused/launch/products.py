@@ -9,7 +9,7 @@ from . import arguments, elementwise, tuning
 
 def is_faster(call: LinearCall) -> bool:
     """Whether `linear` takes this call, and beats PyTorch's products on it."""
-    if not tuning.beats_library(driver.card(call.x.device), _product(call)):
+    if not tuning.beats_library(_product(call)):
         return False
     return all(weight.is_contiguous() and weight.numel() for weight, _ in call.projections())
 

@@ -8,7 +8,6 @@ from ..._runtime.card import Card
 from ..._runtime.sizes import ceil_div, power_of_two
 from ..kernels.specs import Tiles
 
-MOST_ROWS = 64
 MOST_SPLIT_ROWS = 16
 PREFETCH_BYTES = 2 << 20  # more slows the kernel that is still running
 
@@ -21,11 +20,21 @@ class Product(NamedTuple):
     itemsize: int
 
 
-def beats_library(card: Card, product: Product) -> bool:
-    """Whether our kernel is faster than cuBLAS with the norm and the gate as kernels of their own."""
+def beats_library(product: Product) -> bool:
+    """Whether our kernel is faster than cuBLAS with the norm and the gate as kernels of their own.
+
+    The smaller the weight, the more the launches count that ours saves. The limits were measured on an H100.
+    """
     if product.rows == 1:
         return True
-    return product.itemsize == 2 and product.rows <= MOST_ROWS
+    if product.itemsize != 2:
+        return False
+    weight_bytes = product.inputs * product.outputs * product.itemsize * (2 if product.is_gated else 1)
+    if weight_bytes <= 16 << 20:
+        return product.rows <= 256
+    if weight_bytes <= 128 << 20:
+        return product.rows <= 128
+    return product.rows <= 64
 
 
 @functools.lru_cache(maxsize=4096)

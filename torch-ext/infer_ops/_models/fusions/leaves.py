@@ -70,7 +70,7 @@ def norm(call: Call) -> fused.Norm | None:
         return None
 
     # The smallest rows show the epsilon. The input keeps its rank, since a norm may be over another dimension.
-    x = _randn(8, len(weight)) * torch.logspace(-5, 2, 8, device="cpu")[:, None]
+    x = _rows_of_rising_size(len(weight), smallest_power=-5)
     x = x.view(*[1] * (call.inputs[0].dim() - 2), *x.shape)
     gain = _randn(len(weight)).flip(0)
     result = _run(call, {name: gain}, x)
@@ -84,7 +84,7 @@ def norm(call: Call) -> fused.Norm | None:
 def activation(call: Call) -> str | None:
     if own_weights(call.module) != {} or call.children or not _maps_one_tensor(call) or not _reads_only(call):
         return None
-    x = _randn(8, 64) * torch.logspace(-1, 2, 8, device="cpu")[:, None]
+    x = _rows_of_rising_size(64, smallest_power=-1)
     result = _run(call, {}, x)
     return next((name for name in ACTIVATIONS if _is_close(result, eager.activate(x, name))), None)
 
@@ -98,7 +98,7 @@ def router(call: Call) -> Router | None:
     experts, hidden = weight.shape
     x = _randn(ROUTED_TOKENS, hidden)
     # With one entry to a row, no sum is rounded, and so no two near logits change places.
-    trial_weight = torch.zeros(experts, hidden, device="cpu")
+    trial_weight = x.new_zeros(experts, hidden)
     trial_weight[range(experts), [expert % hidden for expert in range(experts)]] = _randn(experts) / 4 + 1
     result = tensors_in(_run(call, {name: trial_weight}, x))
     if len(result) != 3 or result[2].dim() != 2 or not 1 <= result[2].shape[1] <= experts:
@@ -158,6 +158,12 @@ def _run(call: Call, weights: dict[str, Tensor], x: Tensor) -> Any:
 def _randn(*shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _rows_of_rising_size(width: int, smallest_power: int) -> Tensor:
+    """From about 10 to that power, to about 100."""
+    sizes = torch.logspace(smallest_power, 2, 8, dtype=torch.float32, device="cpu")
+    return _randn(8, width) * sizes[:, None]
 
 
 def _is_close(result: Any, expected: Tensor) -> bool:
