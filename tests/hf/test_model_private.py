@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import kernels
 import pytest
 import torch
 
@@ -281,3 +282,26 @@ def test_the_adapter_switch_does_what_adapter_names_does(private, with_adapters)
     for name, logits in expected.items():
         switch.activate(name)
         torch.testing.assert_close(with_adapters(IDS).logits, logits)
+
+
+def test_adapter_layers_are_told_from_those_that_they_wrap(private, with_adapters):
+    names = [name for name, module in with_adapters.named_modules() if private.is_adapter_layer(module)]
+    assert [name.rpartition(".")[2] for name in names] == ["v_proj", "v_proj"]
+
+
+def test_the_compiler_runs_a_constant_function_and_does_not_trace_it(private):
+    @private.constant_when_compiled
+    def length():
+        return len(Path(__file__).read_bytes())
+
+    compiled = torch.compile(lambda x: x + length(), fullgraph=True, backend="eager")
+    assert torch.equal(compiled(IDS), IDS + length())
+
+
+def test_the_function_inside_a_marked_layer(private):
+    def double(x):
+        return 2 * x
+
+    layer = kernels.use_kernel_forward_from_hub("double")(double)
+    assert private.marked_function(type(layer)) is double
+    assert private.marked_function(torch.nn.Linear) is None

@@ -237,7 +237,7 @@ def test_what_is_unsupported_is_named(ops):
             pass
     with pytest.warns(UserWarning, match="is used outside"):
         model(IDS, **{CACHE: cache})
-    with pytest.raises(NotImplementedError, match="cannot serve bloom, whose layers do not each make one call"):
+    with pytest.raises(NotImplementedError, match="cannot serve bloom, which does not attend through"):
         press(models.tiny("bloom", BEST)).__enter__()
     with press(model), pytest.raises(NotImplementedError, match="use_cache=False"):
         model.generate(IDS, max_new_tokens=2, use_cache=False)

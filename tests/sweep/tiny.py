@@ -30,8 +30,8 @@ SIZES = {
     16: """head_dim d_kv d_head kv_channels v_head_dim global_head_dim swa_head_dim kv_lora_rank q_lora_rank o_lora_rank
         linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim indexer_head_dim mamba_d_head
         mamba_head_dim hidden_size_per_layer_input qk_head_dim""",
-    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state ssm_state_size state_size mamba_chunk_size chunk_size
-        laurel_rank index_topk attention_chunk_size""",
+    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state ssm_state_size state_size mamba_chunk_size
+        chunk_size laurel_rank index_topk attention_chunk_size""",
     5: "sliding_window sliding_window_size attention_window_size window_size",
     4: """num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads attention_heads
         num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads
