@@ -37,7 +37,9 @@ def kernelized(repo_id):
 
     def swap(module, device):
         kind = "rocm" if torch.version.hip and device.type == "cuda" else device.type
-        layers = {name: LayerRepository(repo_id, layer_name=name, version=1, trust_remote_code=True) for name in NAMES}
+        layers = {
+            name: LayerRepository(repo_id, layer_name=name, revision="v1", trust_remote_code=True) for name in NAMES
+        }
         swapped.append((module, kind))
         with use_kernel_mapping({name: {kind: layer} for name, layer in layers.items()}, inherit_mapping=False):
             return kernelize(module, mode=Mode.INFERENCE, device=kind)
