@@ -135,3 +135,10 @@ def test_text_needs_no_mask_in_a_model_that_adds_image_blocks(ops):
     assert text.causal
     assert text.mask is None
     assert described([-1, 0, 0]).mask.tolist() == [[[[True, False, False], [True, True, True], [True, True, True]]]]
+
+
+def test_the_attention_function_can_be_called_without_a_module(ops):
+    attend = models.transformers.AttentionInterface()[ops.hf.register()]
+    q, k, v = torch.randn(3, 1, 2, 5, 16)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    torch.testing.assert_close(attend(None, q, k, v, None)[0], expected.transpose(1, 2))

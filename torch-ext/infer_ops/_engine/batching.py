@@ -46,7 +46,9 @@ def prefill_plan(works: list[Work], variant: Variant, store: PagedStore, pads: b
     has_embeds = reads_embeds(works[0])
     pads = pads and total <= MAX_CAPTURED_TOKENS and not has_embeds
     rows = bucket(len(works)) if pads else len(works)
-    width = bucket(max(total, 16)) if pads else total
+    width = total
+    if pads and total > 1:  # a single token, as after a prompt that was all in the cache, has faster kernels
+        width = bucket(max(total, 16))
 
     tokens = np.zeros((1, width), np.int64)
     positions = np.zeros((1, width), np.int64)

@@ -25,6 +25,7 @@ MEANINGS = {
     "block_indices": "sparse attention over chosen blocks (block_indices)",
     "sinks": "attention sinks that differ between tokens (sinks)",
 }
+SCORING_NAMES = "scaling", "softcap", "s_aux"  # among the keywords of a call to attention
 PROBE_TOKENS = 4
 
 _probed: weakref.WeakSet[Module] = weakref.WeakSet()
@@ -33,6 +34,11 @@ _probed: weakref.WeakSet[Module] = weakref.WeakSet()
 def model_type(module: Any) -> str:
     """What to call the model in a message."""
     return getattr(getattr(module, "config", None), "model_type", None) or type(module).__name__
+
+
+def scoring_of(arguments: dict[str, Any]) -> Scoring:
+    scale, softcap, sinks = map(arguments.get, SCORING_NAMES)
+    return Scoring(scale, softcap or None, sinks)
 
 
 def read_scoring(module: Module, query: Tensor, arguments: dict[str, Any], feature: str, advice: str) -> Scoring:
@@ -46,8 +52,10 @@ def read_scoring(module: Module, query: Tensor, arguments: dict[str, Any], featu
             meaning = MEANINGS.get(name, f"an argument that it does not know ({name})")
             raise NotImplementedError(f"{feature} cannot serve {model_type(module)}, which needs {meaning}. {advice}")
 
-    scoring = Scoring(arguments.get("scaling"), arguments.get("softcap") or None, arguments.get("s_aux"))
-    if not dispatch.is_traced(query) and module not in _probed and not dispatch.is_capturing(query):
+    scoring = scoring_of(arguments)
+    if dispatch.is_traced(query) or not isinstance(module, Module):  # a direct caller may have no module
+        return scoring
+    if module not in _probed and not dispatch.is_capturing(query):
         if not _matches_eager_attention(module, query, arguments, scoring):
             raise NotImplementedError(
                 f"{feature} cannot serve {model_type(module)}, whose eager attention is more than a softmax with a "

@@ -11,12 +11,11 @@ from torch.nn import Module
 from .._engine.step import Step
 from .._engine.stores.base import Destination, Scoring, Store
 from ..kv_cache import write_kv
-from .attention_call import model_type
+from .attention_call import model_type, scoring_of
 from .errors import refuse
 from .patterns import Pattern, recognise
 
 NAME = "infer_ops_generate"
-SCORING_NAMES = "scaling", "softcap", "s_aux"  # among the keywords of a call to attention
 
 
 class WindowMask:
@@ -60,11 +59,6 @@ class Pass(ABC):
     @abstractmethod
     def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
         """From `[B, heads, T, dim]` to `[B, T, heads, dim]`."""
-
-
-def scoring_of(arguments: dict[str, Any]) -> Scoring:
-    scale, softcap, sinks = map(arguments.get, SCORING_NAMES)
-    return Scoring(scale, softcap or None, sinks)
 
 
 class StorePass(Pass):

@@ -11,6 +11,7 @@ from ... import fused
 from ..._engine.stores.base import Destination
 from ...kv_cache import write_kv
 from .. import interface
+from ..attention_call import SCORING_NAMES, scoring_of
 from . import leaves, rotation
 from .glue import Place, form_of, is_plain, result_of, same, steps_of
 from .leaves import Linear
@@ -50,7 +51,7 @@ class Attention:
             q, k, v = (each.transpose(1, 2) for each in (q, k, v))
             return current.attend(module, q, k, v, self.mask, self.arguments)
         q, k = self._embed(q, k, v, angles, current.destination())
-        return current.attend_to_written(module, q, k, v, interface.scoring_of(self.arguments))
+        return current.attend_to_written(module, q, k, v, scoring_of(self.arguments))
 
     def _embed(
         self, q: Tensor, k: Tensor, v: Tensor, angles: Angles | None, destination: Destination | None
@@ -132,7 +133,7 @@ def _constant_arguments(attended: Call) -> dict[str, Any] | None:
     for name, value in attended.kwargs.items():
         if type(value) is Parameter or not tensors_in(value):
             arguments[name] = value
-        elif name in interface.SCORING_NAMES:
+        elif name in SCORING_NAMES:
             return None
     return arguments
 

@@ -119,20 +119,22 @@ class Call:
         engine.view.batch_shape = prompt.tokens.shape[0], prompt.tokens.shape[1]
         requests = self._requests(prompt, engine)
         self.transcript = transcript = Transcript(self.input_ids, requests, chosen, self.streamer)
+        saves_memory = isinstance(self.cache, BatchCache)
+        chunk = chosen.chunk or (settings.PREFILL_CHUNK if saves_memory else settings.default_chunk(self.model))
         captures = not self.config.disable_compile
         drafter, draft_store = stack.enter_context(
-            drafter_for(chosen.speculation, engine, requests, chosen.early_stops, chosen.chunk, captures)
+            drafter_for(chosen.speculation, engine, requests, chosen.early_stops, chunk, captures)
         )
 
         scheduler: Scheduler
         if isinstance(self.cache, BatchCache):
             self._check_batch_cache(self.cache, prompt, requests, engine.view.spec)
             batch_store = self.cache._store
-            scheduler = LockstepScheduler(batch_store, requests, prompt, transcript.new_columns, chosen.chunk, drafter)
+            scheduler = LockstepScheduler(batch_store, requests, prompt, transcript.new_columns, chunk, drafter)
         else:
             _check_gaps(prompt, engine.view.spec)
             store = stack.enter_context(engine.pages(self.model, self.cache))
-            scheduler = engine.scheduler(store, requests, chosen.chunk, drafter, captures)
+            scheduler = engine.scheduler(store, requests, chunk, drafter, captures)
 
         columns = None
         if chosen.processors is None:

@@ -96,7 +96,7 @@ def generate_many(
     config.prompt_lookup_num_tokens = prompt_lookup_num_tokens
     config.num_assistant_tokens = num_assistant_tokens
     speculation = settings.read_speculation(config, assistant_model)
-    chunk = settings.count("prefill_chunk_size", prefill_chunk_size, settings.PREFILL_CHUNK)
+    chunk = settings.read_chunk(prefill_chunk_size) or settings.default_chunk(base)
     fuse = check.flag("fuse", fuse)
     if not rows:
         return []

@@ -8,9 +8,12 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
 from ..._engine.request import SamplingOptions
 from ..._models import private
 from ..._models.errors import refuse
+from ..._models.layer_kinds import text_config
 from .engines import base_model
 
-PREFILL_CHUNK = 8192
+PREFILL_CHUNK = 8192  # tokens, for a model of WIDE_MODEL's hidden size or more
+WIDE_MODEL = 4096
+MOST_CHUNK_FACTOR = 4
 MAX_DRAFTS = 255  # of `verify`
 LONGEST = 2**62
 # transformers fills in the first, for drafts that end when the assistant is unsure. Ours have a fixed length.
@@ -68,7 +71,7 @@ class Settings(NamedTuple):
     pad: int | None  # what follows a row's end. None if no token ends a row: all then run until all have stopped
     criteria: list[Any]  # the stopping criteria that the fields above do not cover
     speculation: Speculation
-    chunk: int
+    chunk: int | None  # None if the caller has not chosen one
 
 
 def read(config: Any, processors: Any, criteria: list[Any], width: int, assistant: Any) -> Settings:
@@ -102,8 +105,19 @@ def read(config: Any, processors: Any, criteria: list[Any], width: int, assistan
         pad=[*pad, *eos][0] if eos else None,
         criteria=[each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)],
         speculation=speculation,
-        chunk=count("prefill_chunk_size", config.prefill_chunk_size, PREFILL_CHUNK),
+        chunk=read_chunk(config.prefill_chunk_size),
     )
+
+
+def read_chunk(value: Any) -> int | None:
+    return None if value is None else count("prefill_chunk_size", value, PREFILL_CHUNK)
+
+
+def default_chunk(model: Any) -> int:
+    """A narrow model reads more tokens at once in as much memory, and must, or the GPU would wait for Python."""
+    hidden = getattr(text_config(model.config), "hidden_size", WIDE_MODEL)
+    factor = min(max(WIDE_MODEL // hidden, 1), MOST_CHUNK_FACTOR)
+    return PREFILL_CHUNK * factor if model.device.type == "cuda" else PREFILL_CHUNK
 
 
 def read_speculation(config: Any, assistant: Any) -> Speculation:
