@@ -280,9 +280,7 @@ def bf16_errors(ops, model, tokens, rows):
             exact = model(out.sequences).logits[:, steps]
             theirs.append(narrow(out.sequences).logits[:, steps] - exact)
         ours.append(torch.stack(out.logits, dim=1) - exact)
-    errors = float(torch.cat(ours).norm()), float(torch.cat(theirs).norm())
-    print("errors of ours and of transformers':", *errors)
-    return errors
+    return float(torch.cat(ours).norm()), float(torch.cat(theirs).norm())
 
 
 ON_GPU = [pytest.param("cuda", rows, marks=pytest.mark.gpu) for rows in (1, 4, 32)]
