@@ -70,7 +70,7 @@ def eager_attention_of(module_class: Any) -> AttentionFunction | None:
 
 def global_names(module_class: Any) -> dict[str, Any]:
     """What the class's `forward` takes from its file."""
-    forward = inspect.unwrap(module_class.forward)
+    forward = inspect.unwrap(getattr(module_class, "forward", object))
     if not inspect.isfunction(forward):
         return {}
     return {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
