@@ -139,3 +139,17 @@ def test_rope_names_what_is_wrong(ops, changes, message):
     given = {"q": torch.ones(3, 2, 16), "k": torch.ones(3, 1, 16), "cos": torch.ones(3, 8), "sin": torch.ones(3, 8)}
     with pytest.raises((TypeError, ValueError), match=message):
         ops.fused.rope(**given | changes)
+
+
+def test_gradients_are_refused_without_tying_the_caches_to_them(ops, device):
+    k = torch.randn(2, 2, 8, device=device, requires_grad=True)
+    cos, sin = torch.randn(2, 2, 4, device=device)
+    k_cache = torch.zeros(2, 2, 8, device=device)
+    v_cache = torch.zeros_like(k_cache)
+    slots = torch.arange(2, device=device)
+    _, rotated = ops.fused.rope_and_write_kv(k, k, k, cos, sin, k_cache, v_cache, slots)
+    assert torch.equal(k_cache, rotated)
+    assert not k_cache.requires_grad
+    assert not v_cache.requires_grad
+    with pytest.raises(NotImplementedError, match="forward only"):
+        rotated.sum().backward()

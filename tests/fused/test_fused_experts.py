@@ -74,3 +74,11 @@ def test_experts(ops, device, tokens, experts, dtype, has_extras):
 @pytest.mark.parametrize("tokens", [1, 5, 64, 2000])
 def test_experts_in_a_real_shape(ops, tokens):
     check_experts(ops, ("cuda", torch.bfloat16), tokens, 128, 8, 2048, 768, has_extras=tokens % 2)
+
+
+def test_autocast_does_not_narrow_the_experts(ops, device):
+    tensors = [torch.randn(shape, device=device) for shape in ((3, 16), (2, 32, 16), (2, 16, 16))]
+    routing = ops.fused.top_k_routing(torch.randn(3, 2, device=device), 2)[::-1]
+    expected = ops.fused.experts(*tensors, *routing)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(ops.fused.experts(*tensors, *routing), expected)

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -111,6 +112,30 @@ def test_a_marked_rotation_is_replaced_only_if_it_is_the_usual_one(ops, directio
     layer = torch.compile(ops.layers.rotary_pos_emb.forward, fullgraph=direction == 1, backend=backend)
     torch.testing.assert_close(layer(marked_function, *arguments), rotate(*arguments))
     assert any("rope" in target for target in targets) == (direction == 1)
+
+
+@pytest.mark.parametrize(
+    ("q_shape", "k_shape", "cos_shape", "unsqueeze_dim", "k_dtype", "is_fused"),
+    [
+        ((2, 3, 3, 8), (2, 3, 3, 8), (3, 8), 1, torch.float32, True),
+        ((2, 4, 3, 8), (2, 2, 3, 8), (3, 8), 0, torch.float32, True),
+        ((2, 3, 4, 8), (2, 3, 2, 8), (1, 3, 8), -2, torch.float32, True),
+        ((3, 4, 8), (3, 2, 8), (3, 8), 1, torch.float32, True),
+        ((2, 4, 3, 8), (2, 2, 3, 8), (2, 1, 8), 1, torch.float32, False),
+        ((1, 4, 3, 8), (1, 2, 3, 8), (2, 3, 8), 1, torch.float32, False),
+        ((2, 2, 4, 3, 8), (2, 2, 4, 3, 8), (2, 3, 8), 1, torch.float32, False),
+        ((2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), 1, torch.bfloat16, False),
+    ],
+)
+def test_a_rotation_broadcasts_as_transformers_does(
+    ops, monkeypatch, q_shape, k_shape, cos_shape, unsqueeze_dim, k_dtype, is_fused
+):
+    function = importlib.import_module("transformers.models.llama.modeling_llama").apply_rotary_pos_emb
+    arguments = torch.randn(q_shape), torch.randn(k_shape).to(k_dtype), *torch.randn(2, *cos_shape), unsqueeze_dim
+    rope = mock.Mock(wraps=ops.fused.rope)
+    monkeypatch.setattr(ops.fused, "rope", rope)
+    torch.testing.assert_close(ops.layers.rotary_pos_emb.forward(function, *arguments), function(*arguments))
+    assert rope.called == is_fused
 
 
 @pytest.mark.sweep

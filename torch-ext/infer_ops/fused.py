@@ -13,6 +13,7 @@ from ._fused.arguments import Norm
 from ._fused.call import ACTIVATIONS, ActivationCall, ExpertsCall, NormCall, RoutingCall
 from ._fused.op import ACTIVATION, EXPERTS, LINEAR, RMS_NORM, ROPE, ROUTE
 from ._runtime import checks as check
+from ._runtime.gradients import refuse_gradients
 
 __all__ = [
     "Norm",
@@ -132,7 +133,9 @@ def rope_and_write_kv(
     """`rope`, then `write_kv` of the rotated keys and of `v`, which has k's shape. Returns what `rope` does."""
     call = arguments.rope_call(q, k, cos, sin, interleaved, rotary_dim, q_norm, k_norm)
     call.write = arguments.cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
-    ROPE(call)
+    with torch.no_grad():  # or the op would copy both caches whole, to tie them to its inputs
+        ROPE(call)
+    refuse_gradients([call.q_out, call.k_out], [q, k, cos, sin, call.q_norm.weight, call.k_norm.weight])
     return call.q_out.view(q.shape), call.k_out.view(k.shape)
 
 

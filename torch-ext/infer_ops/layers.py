@@ -94,20 +94,25 @@ class RMSNormZeroCentered(nn.Module):
 
 
 class rotary_pos_emb(nn.Module):
-    """`fused.rope` in place of `apply_rotary_pos_emb`. `unsqueeze_dim` is the dimension of the heads.
+    """`fused.rope` in place of `apply_rotary_pos_emb`. `unsqueeze_dim` is where `cos` lacks the heads.
 
-    A function that has this mark but pairs or turns the elements in another way keeps its own code.
+    A function that has this mark but pairs or turns the elements in another way keeps its own code. So does a call
+    whose shapes or dtypes `fused.rope` does not take.
     """
 
     has_backward = False
     can_torch_compile = True
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
-        if not marks.is_usual_rotation(type(self), cos.shape[-1] < q.shape[-1]):
-            q, k = private.marked_function(type(self))(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
-            return q, k
-        q, k = fused.rope(q.movedim(unsqueeze_dim, -2), k.movedim(unsqueeze_dim, -2), cos, sin)
-        return q.movedim(-2, unsqueeze_dim), k.movedim(-2, unsqueeze_dim)
+        heads = marks.heads_dim(cos, unsqueeze_dim)
+        is_usual = marks.is_usual_rotation(type(self), cos.shape[-1] < q.shape[-1])
+        if not is_usual or not marks.fits_rope(q, k, cos, sin, heads):
+            function = private.marked_function(type(self))
+            if function is not None:
+                q, k = function(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+                return q, k
+        q, k = fused.rope(q.movedim(heads, -2), k.movedim(heads, -2), cos, sin)
+        return q.movedim(-2, heads), k.movedim(-2, heads)
 
 
 class SiLU(nn.Module):

@@ -92,10 +92,15 @@ def experts(call: ExpertsCall) -> None:
         if not 0 <= expert < len(call.down):
             continue
         tokens, choices = torch.where(call.indices == expert)
-        gate, up = F.linear(x[tokens], call.gate_up[expert]).chunk(2, dim=-1)
+        gate, up = _product(x[tokens], call.gate_up[expert]).chunk(2, dim=-1)
         inner = (activate(gate, call.activation) * up).to(x.dtype)
-        result = F.linear(inner, call.down[expert]).float()
+        result = _product(inner, call.down[expert]).float()
         total.index_add_(0, tokens, result * call.weights[tokens, choices, None])
     if call.residual is not None:
         total += call.residual
     call.out.copy_(total)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """With `out`, so that autocast leaves it alone, as it does the kernels."""
+    return torch.mm(x, weight.t(), out=x.new_empty(x.shape[0], weight.shape[0]))

@@ -5,6 +5,7 @@ whose fusion then gives the module's own result, is replaced. All others run as 
 """
 
 import collections
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -39,13 +40,27 @@ def fuse(root: Module, hooked: set[Module], step: Step, forward: Callable[[Step,
             continue
         fusion = None
         if counts[call.module] == 1 and _may_be_skipped(call, hooked):
-            fusion = forwards.recognise(call)
-        if fusion is not None and forwards.agrees(call, fusion, step.tokens.shape):
-            call.module.forward = fusion.forward
+            fusion = _checked_fusion(call, step.tokens.shape)
+        if fusion is not None:
+            call.module.forward = forwards.for_calls_like(call, fusion)
             kinds[names[call.module]] = fusion.kind
         else:
             waiting += reversed(call.children)
     return kinds
+
+
+def _checked_fusion(call: Call, batch_shape: torch.Size) -> forwards.Fusion | None:
+    try:
+        fusion = forwards.recognise(call)
+        return fusion if fusion is not None and forwards.agrees(call, fusion, batch_shape) else None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the module itself has run, so the call need not fail
+        cause = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"infer-ops runs {type(call.module).__name__} as it is, since fusing it raised {cause}", stacklevel=1
+        )
+        return None
 
 
 def _may_be_skipped(call: Call, hooked: set[Module]) -> bool:

@@ -22,8 +22,7 @@ from .trace import Call, tensors_in
 @dataclass
 class Attention:
     module: weakref.ref[Module]  # it holds this object in turn
-    weights: list[Tensor]  # of the queries, keys and values
-    biases: list[Tensor | None]
+    projections: list[Linear]  # of the queries, keys and values
     q_norm: fused.Norm | None
     k_norm: fused.Norm | None
     rotation: Rotation | None
@@ -37,7 +36,9 @@ class Attention:
         self, x: Tensor, angles: Angles | None, norm: fused.Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         batch, tokens, _ = x.shape
-        projected = fused.linears(x, self.weights, self.biases, norm=norm)
+        weights = [each.weight for each in self.projections]
+        biases = [each.bias for each in self.projections]
+        projected = fused.linears(x, weights, biases, norm=norm)
         q, k, v = (each.view(batch, tokens, -1, self.head_dim) for each in projected)
         mixed = self._attend(q, k, v, angles)
         return fused.linear(mixed.reshape(batch, tokens, -1), self.out.weight, self.out.bias, residual=residual)
@@ -114,8 +115,7 @@ def attention(call: Call) -> Attention | None:
         return None
     return Attention(
         module=weakref.ref(call.module),
-        weights=[each.linear.weight for each in (queries, keys, values)],
-        biases=[each.linear.bias for each in (queries, keys, values)],
+        projections=[queries.linear, keys.linear, values.linear],
         q_norm=queries.norm,
         k_norm=keys.norm,
         rotation=candidate,

@@ -1,5 +1,6 @@
 """Turns what was recognised into a `forward` for the module, and checks it against the module's own."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,11 +16,8 @@ from .glue import Form, Place, arguments_of, form_of, pick
 from .layer import layer
 from .trace import Call, tensors_in
 
-TOLERANCES = {
-    torch.bfloat16: 0.04,
-    torch.float16: 0.005,
-    torch.float32: 0.005,
-}  # of the result's length. TF32 is as fp16
+# Of the result's length. TF32 is as fp16.
+TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005, torch.float32: 0.005}
 TRIAL_SCALE = 1 / 16  # of the hidden states, so that they do not drown what a layer adds to them
 
 
@@ -62,6 +60,37 @@ def _with_angles(block: Callable[[Tensor, Any], Tensor], form: Form, angles_plac
         return form.wrap(block(pick(form.place, args, kwargs), angles))
 
     return forward
+
+
+def for_calls_like(call: Call, fusion: Fusion) -> Callable[..., Any]:
+    """Leaves other calls to the module's own code. A hook or `inputs_embeds` can change what a module is given."""
+    assert call.module is not None
+    reference = weakref.ref(call.module)  # it holds the result in turn
+    traced = _signature(call.args, call.kwargs)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if _signature(args, kwargs) == traced:
+            return fusion.forward(*args, **kwargs)
+        module = reference()
+        assert module is not None
+        return type(module).forward(module, *args, **kwargs)
+
+    return forward
+
+
+def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return _traits(args), {name: _traits(value) for name, value in kwargs.items()}
+
+
+def _traits(value: Any) -> Any:
+    """What a fusion takes for granted about an argument."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.dtype, value.dim()
+    if isinstance(value, tuple):
+        return [_traits(each) for each in value]
+    return type(value)
 
 
 class SumPass(interface.Pass):

@@ -3,6 +3,7 @@
 All but the first are run on the CPU in fp32 with weights of our own, so that small differences show.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,15 +24,24 @@ ROUTED_TOKENS = 32
 
 
 class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
+    """A linear map, or some of its outputs. It keeps no view, which would pin a weight's memory after `model.to`."""
+
+    whole_weight: Tensor
+    whole_bias: Tensor | None
+    outputs: slice | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        return self.whole_weight if self.outputs is None else self.whole_weight[self.outputs]
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.whole_bias if self.outputs is None or self.whole_bias is None else self.whole_bias[self.outputs]
 
     def split(self, widths: list[int]) -> list["Linear"]:
-        """Views of consecutive outputs."""
-        weights = self.weight.split_with_sizes(widths)
-        if self.bias is None:
-            return [Linear(weight, None) for weight in weights]
-        return list(map(Linear, weights, self.bias.split_with_sizes(widths)))
+        """Into consecutive outputs."""
+        bounds = itertools.accumulate(widths, initial=0)
+        return [self._replace(outputs=slice(start, end)) for start, end in itertools.pairwise(bounds)]
 
 
 class Router(NamedTuple):
@@ -44,10 +54,10 @@ def own_weights(module: Module | None) -> dict[str, Tensor] | None:
     """None if it has buffers, or a weight that is quantised or otherwise no plain float tensor."""
     if module is None or list(module.buffers(recurse=False)):
         return None
-    weights = dict(module.named_parameters(recurse=False))
+    weights: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
     if any(type(weight) is not nn.Parameter or weight.dtype not in FLOATS for weight in weights.values()):
         return None
-    return {name: weight.detach() for name, weight in weights.items()}
+    return weights
 
 
 def linear(call: Call) -> Linear | None:
@@ -56,9 +66,12 @@ def linear(call: Call) -> Linear | None:
         return None
     if "weight" not in weights or call.children or weights["weight"].dtype != call.inputs[0].dtype:
         return None
-    if getattr(call.module, "bias", None) is not None and "bias" not in weights:
+    found = Linear(weights["weight"], weights.get("bias"))
+    # `nn.Linear.forward` itself may have been patched, so the trace must show one product and nothing else.
+    operands = tensors_in([call.args[0], found.weight, found.bias])
+    if call.functions != {"linear"} or list(map(id, call.reads)) != list(map(id, operands)):
         return None
-    return Linear(weights["weight"], weights.get("bias"))
+    return found if found.bias is None or found.bias.shape == found.weight.shape[:1] else None
 
 
 def norm(call: Call) -> fused.Norm | None:
@@ -132,10 +145,10 @@ def _maps_one_tensor(call: Call) -> bool:
 
 def _only_weight(call: Call, dims: int) -> tuple[str, Tensor] | None:
     weights = own_weights(call.module)
-    if call.module is None or weights is None or len(weights) != 1 or call.children:
+    if weights is None or len(weights) != 1 or call.children:
         return None
     name, weight = weights.popitem()
-    if weight.dim() != dims or not _reads_only(call, call.module.get_parameter(name)):
+    if weight.dim() != dims or not _reads_only(call, weight):
         return None
     return name, weight
 
