@@ -94,8 +94,9 @@ def test_the_engine_runs_a_kernelized_model(ops, kernelized):
     assert out.stats.fused["model.layers.0.mlp"] == "mlp"
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("direction", [1, -1])
-def test_a_marked_rotation_is_replaced_only_if_it_is_the_usual_one(ops, direction):
+def test_a_marked_rotation_is_replaced_only_if_it_is_the_usual_one(ops, direction, dynamic):
     def rotate(q, k, cos, sin, unsqueeze_dim=1):
         partners = [torch.cat([-x[..., 4:], x[..., :4]], dim=-1) * direction for x in (q, k)]
         return q * cos + partners[0] * sin, k * cos + partners[1] * sin
@@ -109,7 +110,7 @@ def test_a_marked_rotation_is_replaced_only_if_it_is_the_usual_one(ops, directio
         return graph
 
     torch.compiler.reset()
-    layer = torch.compile(ops.layers.rotary_pos_emb.forward, fullgraph=direction == 1, backend=backend)
+    layer = torch.compile(ops.layers.rotary_pos_emb.forward, fullgraph=direction == 1, dynamic=dynamic, backend=backend)
     torch.testing.assert_close(layer(marked_function, *arguments), rotate(*arguments))
     assert any("rope" in target for target in targets) == (direction == 1)
 

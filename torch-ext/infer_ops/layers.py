@@ -105,7 +105,7 @@ class rotary_pos_emb(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
         heads = marks.heads_dim(cos, unsqueeze_dim)
-        is_usual = marks.is_usual_rotation(type(self), cos.shape[-1] < q.shape[-1])
+        is_usual = marks.is_usual_rotation(type(self), q, cos)
         if not is_usual or not marks.fits_rope(q, k, cos, sin, heads):
             function = private.marked_function(type(self))
             if function is not None:

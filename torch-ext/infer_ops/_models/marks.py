@@ -15,9 +15,15 @@ DIM = 8
 _verdicts: dict[tuple[type, bool], bool] = {}
 
 
-@private.constant_when_compiled
-def is_usual_rotation(layer_class: type, has_angle_for_each_pair: bool) -> bool:
+def is_usual_rotation(layer_class: type, q: Tensor, cos: Tensor) -> bool:
     """Whether `fused.rope` gives the result of the function that this class stands for."""
+    if cos.shape[-1] < q.shape[-1]:  # a branch, since the comparison is no constant if shapes are dynamic
+        return _verdict(layer_class, True)
+    return _verdict(layer_class, False)
+
+
+@private.constant_when_compiled
+def _verdict(layer_class: type, has_angle_for_each_pair: bool) -> bool:
     key = layer_class, has_angle_for_each_pair
     if key not in _verdicts:
         function = private.marked_function(layer_class)
