@@ -85,3 +85,14 @@ def test_a_fusion_that_raises_is_dropped_with_a_warning(ops, monkeypatch):
     monkeypatch.setattr(ops.fused, "gated_linear", mock.Mock(side_effect=RuntimeError("no such kernel")))
     with pytest.warns(UserWarning, match="as it is, since fusing it raised RuntimeError: no such kernel"):
         assert set(check(ops, models.tiny("llama", "cpu")).values()) == {"attention", "norm", "linear"}
+
+
+def test_no_graph_outlives_a_weight_that_is_transposed_in_place(ops, place):
+    model = models.tiny("llama", place)
+    inputs = prompts(place)
+    before = run(ops, model, inputs, max_new_tokens=6).sequences
+    weight = model.model.layers[0].mlp.down_proj.weight
+    weight.data = weight.data.t()
+    expected = model.generate(**inputs, max_new_tokens=6)
+    assert not torch.equal(expected, before)
+    assert torch.equal(run(ops, model, inputs, max_new_tokens=6).sequences, expected)

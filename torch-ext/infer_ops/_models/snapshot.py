@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import types
 from typing import Any
 
@@ -18,6 +19,8 @@ PLAIN = bool, int, float, str, type(None)
 UNUSED = frozenset(("generation_config", "rope_deltas", "prepare_inputs_for_generation", "name_or_path"))
 # Fields of a config that change the keys and values, though they change no weight.
 POSITION_FIELDS = "rope_parameters", "sliding_window", "layer_types", "max_position_embeddings"
+
+_dtype_and_shape = operator.attrgetter("dtype", "shape")
 
 
 class Snapshot:
@@ -65,10 +68,12 @@ class Snapshot:
             self._watch(each)
 
     def _read_environment(self) -> list[Any]:
-        """Where the weights are, the code that runs on them, and torch's modes."""
+        """Where and how the weights are stored, the code that runs on them, and torch's modes."""
         device = self._tensors[0].device.type
         return [
             list(map(Tensor.data_ptr, self._tensors)),
+            list(map(_dtype_and_shape, self._tensors)),  # a converted weight may get the address of the old one
+            list(map(Tensor.stride, self._tensors)),
             [(each.forward, private.global_names(each)) for each in self._classes],
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             torch.backends.cuda.matmul.fp32_precision,
