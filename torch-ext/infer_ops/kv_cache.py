@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ._kv.call import WriteCall
+from ._kv.call import WriteCall, check_pair
 from ._kv.op import WRITE_KV
 from ._runtime import checks as check
 from ._runtime import replay
@@ -33,7 +33,7 @@ def write_kv(
     """
     if (v is None) != (v_cache is None):
         raise ValueError(f"v and v_cache go together, but {'v' if v is None else 'v_cache'} is None")
-    _check_pair("k", k, k_cache)
+    check_pair("k", k, k_cache)
     if k.dim() == 4:
         check.tensor("slots", slots, check.INDICES)
         check.shape("slots", slots, k.shape[:2], "one for each token")
@@ -43,15 +43,8 @@ def write_kv(
     v_factor, v_scale = check.head_scale("v_scale", v_scale, k.device, k.shape[-2])
     if v is not None and v_cache is not None:
         check.tensor("v", v, (k.dtype,), k.device)
-        _check_pair("v", v, v_cache)
+        check_pair("v", v, v_cache)
         check.tensor("v_cache", v_cache, (k_cache.dtype,))
         check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "k's tokens and heads")
         check.shape("v_cache", v_cache, (*k_cache.shape[:-1], v.shape[-1]), "k_cache's pages and heads")
     WRITE_KV(WriteCall(k, v, k_cache, v_cache, slots, k_factor, v_factor, k_scale, v_scale))
-
-
-def _check_pair(name: str, new: Tensor, cache: Tensor) -> None:
-    check.tensor(name, new, check.FLOATS, dims=(3, 4))
-    check.tensor(f"{name}_cache", cache, (new.dtype, *check.FP8), new.device, (3, 4))
-    check.shape(f"{name}_cache", cache, (*cache.shape[:-2], *new.shape[-2:]), f"{name}'s heads and head dim")
-    check.writable(f"{name}_cache", cache)

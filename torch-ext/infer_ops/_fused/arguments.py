@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._kv.call import check_pair
 from .._runtime import checks as check
 from .call import NOT_GATED, CacheWrite, LinearCall, Normalization, Projection, RopeCall
 
@@ -132,11 +133,9 @@ def rope_call(
 def cache_write(k: Tensor, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any, v_scale: Any) -> CacheWrite:
     check.tensor("v", v, (k.dtype,), k.device)
     check.shape("v", v, k.shape, "that of k")
-    check.tensor("k_cache", k_cache, (k.dtype, *check.FP8), k.device, (3, 4))
-    check.shape("k_cache", k_cache, (*k_cache.shape[:-2], *k.shape[-2:]), "k's heads and head dim")
+    check_pair("k", k, k_cache)
     check.tensor("v_cache", v_cache, (k_cache.dtype,), k.device)
     check.shape("v_cache", v_cache, k_cache.shape, "that of k_cache")
-    check.writable("k_cache", k_cache)
     check.writable("v_cache", v_cache)
     check.tensor("slots", slots, check.INDICES, k.device)
     check.shape("slots", slots, k.shape[:-2], "one for each token")

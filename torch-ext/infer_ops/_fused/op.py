@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from .._runtime import debug, dispatch
+from .._kv.call import check_slots
+from .._runtime import dispatch
 from .._runtime.op import Op
 from . import eager, unfused
 from .call import ActivationCall, ExpertsCall, LinearCall, NormCall, RopeCall, RoutingCall
@@ -34,7 +35,7 @@ ACTIVATION = Op(
 def _check_slots(call: RopeCall) -> None:
     write = call.write
     if write.slots is not None and write.k_cache is not None:
-        debug.check_range("slots", write.slots, -1, write.k_cache.shape[:2].numel() - 1)
+        check_slots(write.slots, write.k_cache)
 
 
 ROPE = Op(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._runtime import checks as check
+from .._runtime import debug
 
 
 class Stream(NamedTuple):
@@ -38,6 +39,19 @@ class WriteCall:
         if self.v is None or self.v_cache is None:
             return None
         return _stream(self.v, self.v_cache, self.v_factor, self.v_scale)
+
+
+def check_pair(name: str, new: Tensor, cache: Tensor) -> None:
+    """Of the new keys or values, and the cache that they go to."""
+    check.tensor(name, new, check.FLOATS, dims=(3, 4))
+    check.tensor(f"{name}_cache", cache, (new.dtype, *check.FP8), new.device, (3, 4))
+    check.shape(f"{name}_cache", cache, (*cache.shape[:-2], *new.shape[-2:]), f"{name}'s heads and head dim")
+    check.writable(f"{name}_cache", cache)
+
+
+def check_slots(slots: Tensor, cache: Tensor) -> None:
+    """This syncs."""
+    debug.check_range("slots", slots, -1, cache.shape[:-2].numel() - 1)
 
 
 def _stream(new: Tensor, cache: Tensor, factor: float, scale: Tensor | None) -> Stream:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._runtime import driver
 from .._runtime.driver import stride, view
@@ -40,7 +41,7 @@ def write(call: WriteCall) -> None:
         slots=call.slots,
         slot_count=pages * page_size,
         k=view(keys.new),
-        k_cache=_target(keys),
+        k_cache=target(keys.cache),
         k_factor=keys.factor,
         k_scale=keys.scale,
         k_scale_stride=stride(keys.scale, 0),
@@ -59,7 +60,7 @@ def _value_arguments(values: Stream | None) -> dict[str, Any]:
         return _NO_VALUES
     return {
         "v": view(values.new),
-        "v_cache": _target(values),
+        "v_cache": target(values.cache),
         "v_factor": values.factor,
         "v_scale": values.scale,
         "v_scale_stride": stride(values.scale, 0),
@@ -68,9 +69,8 @@ def _value_arguments(values: Stream | None) -> dict[str, Any]:
     }
 
 
-def _target(stream: Stream) -> View:
+def target(cache: Tensor) -> View:
     """The cache, marked as written. The kernel encodes fp8 itself, and stores bytes."""
-    cache = stream.cache
     driver.mark_written(cache)
     if cache.dtype in FP8_FORMATS:
         cache = cache.view(torch.uint8)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 
-from .._runtime import debug
 from .._runtime.op import Op
 from . import eager, launch
-from .call import WriteCall
+from .call import WriteCall, check_slots
 
 
 def _check_slots(call: WriteCall) -> None:
-    debug.check_range("slots", call.slots, -1, call.k_cache.shape[:-2].numel() - 1)
+    check_slots(call.slots, call.k_cache)
 
 
 def _unless_empty(call: WriteCall, back_end: Callable[[WriteCall], None]) -> None:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._kv.formats.fp8 import FP8_FORMATS
+from ..._kv.launch import target
 from ..._runtime import driver
 from ..._runtime.driver import view
-from ..._runtime.kernels.specs import View
 from ..._runtime.sizes import ceil_div, power_of_two
 from ..call import ActivationCall, CacheWrite, Normalization, NormCall, RopeCall
 from ..kernels.specs import Rotation
@@ -118,8 +117,8 @@ def _write_arguments(write: CacheWrite) -> dict[str, Any]:
     pages, page_size = write.k_cache.shape[:2]
     return {
         "v": view(write.v),
-        "k_cache": _target(write.k_cache),
-        "v_cache": _target(write.v_cache),
+        "k_cache": target(write.k_cache),
+        "v_cache": target(write.v_cache),
         "slots": write.slots,
         "slot_count": pages * page_size,
         "K_STEP": write.k_cache.stride(3),
@@ -127,14 +126,6 @@ def _write_arguments(write: CacheWrite) -> dict[str, Any]:
         "PAGE_SIZE": max(page_size, 1),
         "FORMAT": FP8_FORMATS.get(write.k_cache.dtype),
     }
-
-
-def _target(cache: Tensor) -> View:
-    """The cache, marked as written. The kernel encodes fp8 itself, and stores bytes."""
-    driver.mark_written(cache)
-    if cache.dtype in FP8_FORMATS:
-        cache = cache.view(torch.uint8)
-    return view(cache)
 
 
 def _warps(elements: int) -> int:

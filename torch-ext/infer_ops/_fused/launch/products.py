@@ -65,7 +65,7 @@ def _product(call: LinearCall) -> tuning.Product:
 
 
 def _prefetching_programs(call: LinearCall, product: tuning.Product, tiles: Tiles) -> int:
-    """The first programs start early, and fetch as many weights as the L2 cache will keep until they are needed."""
+    """The first programs start early, and fetch their weights into the L2 cache while they wait."""
     row_bytes = product.inputs * product.itemsize
     if row_bytes % 16 or any(weight.data_ptr() % 16 for weight, _ in call.projections()):
         return 0

@@ -62,8 +62,14 @@ def steps_of(call: Call) -> list[Call]:
 
 def is_plain(call: Call, *may_read: Tensor) -> bool:
     """Whether its glue is a polynomial of its first argument, of `may_read` and of its children's results."""
-    allowed = {id(each) for each in (arguments_of(call)[0][1], *may_read)}
-    return call.functions <= POLYNOMIAL and all(id(tensor) in allowed for tensor in call.reads)
+    _, x = arguments_of(call)[0]
+    return call.functions <= POLYNOMIAL and reads_only(call, x, *may_read)
+
+
+def reads_only(call: Call, *allowed: Tensor) -> bool:
+    """Whether its glue reads no tensor from outside but these."""
+    identities = {id(each) for each in allowed}
+    return all(id(tensor) in identities for tensor in call.reads)
 
 
 def same(a: Any, b: Tensor) -> bool:

@@ -16,7 +16,7 @@ from ..._fused import eager
 from ..._fused.arguments import MOST_NORM_WIDTH
 from ..._fused.call import ACTIVATIONS, Normalization
 from ..._runtime.checks import FLOATS
-from .glue import form_of
+from .glue import form_of, reads_only
 from .trace import Call, tensors_in
 
 TOLERANCE = 2e-5
@@ -95,7 +95,7 @@ def norm(call: Call) -> fused.Norm | None:
 
 
 def activation(call: Call) -> str | None:
-    if own_weights(call.module) != {} or call.children or not _maps_one_tensor(call) or not _reads_only(call):
+    if own_weights(call.module) != {} or call.children or not _maps_one_tensor(call) or not _can_be_tried(call):
         return None
     x = _rows_of_rising_size(64, smallest_power=-1)
     result = _run(call, {}, x)
@@ -148,15 +148,14 @@ def _only_weight(call: Call, dims: int) -> tuple[str, Tensor] | None:
     if weights is None or len(weights) != 1 or call.children:
         return None
     name, weight = weights.popitem()
-    if weight.dim() != dims or not _reads_only(call, weight):
+    if weight.dim() != dims or not _can_be_tried(call, weight):
         return None
     return name, weight
 
 
-def _reads_only(call: Call, *weights: Tensor) -> bool:
-    """Its arguments and these, and without a clamp."""
-    allowed = {id(each) for each in (*call.args, *weights)}
-    return not call.clamps and all(id(tensor) in allowed for tensor in call.reads)
+def _can_be_tried(call: Call, *weights: Tensor) -> bool:
+    """Whether a trial shows all that it does: it has no clamp, and reads only its arguments and these weights."""
+    return not call.clamps and reads_only(call, *call.args, *weights)
 
 
 def _run(call: Call, weights: dict[str, Tensor], x: Tensor) -> Any:
