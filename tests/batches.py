@@ -83,6 +83,26 @@ class Batch:
     def paged(self, ops, page_size=16, causal=False, **options):
         return self._packed_call(ops.paged_attention, *self.pages(page_size), causal=causal, **options)
 
+    def key_ranges(self, kind):
+        """Packed `[T, 2]`, and the `each` for `check` that says the same. They narrow the reach `left, right`."""
+        parts = []
+        for queries, keys in zip(self.q_lens, self.kv_lens, strict=True):
+            position = torch.arange(keys - queries, keys)
+            block = position.div(150, rounding_mode="floor") * 150
+            ranges = {
+                "blocks": (position * 0, torch.where(block % 300 == 0, block + 150, position + 1)),
+                "chunks": (block, position + 1),
+                "any": torch.randint(-20, keys + 20, (2, queries), generator=self.generator),
+            }[kind]
+            parts.append(torch.stack(list(ranges), 1))
+
+        def each(index, queries, keys, left=None, right=None):
+            key = torch.arange(keys)
+            inside = (key >= parts[index][:, :1]) & (key < parts[index][:, 1:])
+            return {"visible": inside & reference.band(queries, keys, left, right)}
+
+        return torch.cat(parts).to(self.device), each
+
     def check(self, result, causal=False, window=None, k_scale=1.0, v_scale=1.0, each=None, **options):
         """`each(index, queries, keys)` gives a sequence's own options for the reference."""
         outs, lses = (x.split(self.q_lens) for x in result)

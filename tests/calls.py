@@ -56,6 +56,7 @@ def attention():
     options = {"causal": True, "scale": 0.25, "window": 5, "softcap": 2.0, "sinks": torch.randn(4), "return_lse": True}
     spans = {"kv_starts": ints(1, 0), "kv_lens": ints(4, 6), "mask": torch.rand(3, 6) > 0.2}
     scales = {"k_scale": torch.rand(2) + 1, "v_scale": 0.5, "alibi_slopes": torch.rand(4), "num_splits": 2}
+    spans["key_ranges"] = ints([[0, 6], [1, 3], [2, 9]], [[1, 5], [0, 4], [3, 6]])
     return qkv(2) | options | spans | scales
 
 

@@ -61,6 +61,8 @@ def hopper(ops):
         options = {"window": 99, "softcap": 9.0, "sinks": empty(8)} if dim == 256 else {}
         ops.paged_attention(q, k, v, index(2, 9), index(2), cu_seqlens_q=index(3), **options)
     extend(ops, 300)
+    q, k = empty(300, 8, 128), empty(300, 2, 128)
+    ops.attention(q, k, k, key_ranges=index(300, 2), alibi_slopes=empty(8))
     q, k = empty(26, 16, 576), empty(3, 1, 576)
     ops.paged_attention(q.view(2, 13, 16, 576), k, k[..., :512], index(2, 999), index(2))
     fresh, sums = empty(26, 1, 576), (index(2), index(2), index(9))

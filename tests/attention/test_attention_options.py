@@ -71,6 +71,31 @@ def test_alibi_with_slopes_for_each_sequence(ops, device, lengths, causal):
 
 
 @LENGTHS
+@pytest.mark.parametrize("kind", ["blocks", "chunks", "any"])
+def test_key_ranges(ops, device, lengths, kind):
+    batch = Batch(device, lengths, heads=(2, 1))
+    ranges, each = batch.key_ranges(kind)
+    batch.check(batch.packed(ops, key_ranges=ranges), each=each)
+
+
+@pytest.mark.parametrize("options", [{"num_splits": 3}, {"batch_invariant": True}], ids=str)
+def test_key_ranges_narrow_causal_and_a_window(ops, device, options):
+    batch = Batch(device, [(9, 160), (1, 70)], heads=(2, 1))
+    ranges, each = batch.key_ranges("any")
+    ranges[0] = ints([-(2**40), 2**40], device, torch.int64)
+    result = batch.paged(ops, causal=True, window=100, key_ranges=ranges, **options)
+    whole = {"visible": reference.band(9, 160, 99, 0)[0]}
+
+    def narrowed(index, queries, keys):
+        own = each(index, queries, keys, 99, 0)
+        if index == 0:
+            own["visible"][0] = whole["visible"]
+        return own
+
+    batch.check(result, each=narrowed)
+
+
+@LENGTHS
 @pytest.mark.parametrize("additive", [False, True])
 def test_mask_narrows_causal(ops, device, lengths, additive):
     batch = Batch(device, lengths)

@@ -1,5 +1,6 @@
 """The Gluon kernel, which runs only on an H100 or H200."""
 
+import functools
 import importlib
 
 import pytest
@@ -108,6 +109,31 @@ def test_windows_with_a_cap_and_sinks(ops, layout, dim, cap):
             window,
             **options,
         )
+
+
+@pytest.mark.parametrize("kind", ["blocks", "chunks", "any"])
+@pytest.mark.parametrize("dim, page_size", [(128, None), (128, 128), (64, 16), (256, 128)])
+def test_key_ranges(ops, kind, dim, page_size):
+    batch = Batch(GPU, RAGGED, (4, 2), (dim, dim), torch.bfloat16)
+    ranges, each = batch.key_ranges(kind)
+    run = functools.partial(batch.paged, page_size=page_size) if page_size else batch.packed
+    batch.check(run(ops, key_ranges=ranges, num_splits=1), each=each)
+    result = run(ops, causal=True, window=500, key_ranges=ranges, num_splits=1)
+    batch.check(result, each=functools.partial(each, left=499, right=0))
+
+
+@pytest.mark.parametrize("layout, dim, cap", [("packed", 128, None), ("paged", 64, 3.0)])
+def test_alibi(ops, layout, dim, cap):
+    batch = Batch(GPU, RAGGED, (4, 2), (dim, dim))
+    slopes = batch.randn(len(RAGGED), 4).abs() / 30
+
+    def each(index, queries, keys):
+        distance = torch.arange(keys)[None, :] - torch.arange(keys - queries, keys)[:, None]
+        return {"bias": -slopes[index, :, None, None].cpu() * distance.abs()}
+
+    for causal in False, True:
+        result = getattr(batch, layout)(ops, causal=causal, alibi_slopes=slopes, softcap=cap, num_splits=1)
+        batch.check(result, causal, softcap=cap, each=each)
 
 
 @pytest.mark.parametrize("layout", ["padded", "paged"])

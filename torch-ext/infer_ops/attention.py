@@ -28,6 +28,7 @@ def attention(
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     alibi_slopes: Tensor | None = ...,
+    key_ranges: Tensor | None = ...,
     mask: Tensor | None = ...,
     tree_mask: Tensor | None = ...,
     k_scale: float | Tensor | None = ...,
@@ -54,6 +55,7 @@ def attention(
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     alibi_slopes: Tensor | None = ...,
+    key_ranges: Tensor | None = ...,
     mask: Tensor | None = ...,
     tree_mask: Tensor | None = ...,
     k_scale: float | Tensor | None = ...,
@@ -80,6 +82,7 @@ def attention(
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     alibi_slopes: Tensor | None = ...,
+    key_ranges: Tensor | None = ...,
     mask: Tensor | None = ...,
     tree_mask: Tensor | None = ...,
     k_scale: float | Tensor | None = ...,
@@ -108,6 +111,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     mask: Tensor | None = None,
     tree_mask: Tensor | None = None,
     k_scale: float | Tensor | None = None,
@@ -134,6 +138,8 @@ def attention(
         softcap: logits become `softcap * tanh(logit / softcap)`.
         sinks: `[H]` logits that join each row's softmax and carry no value.
         alibi_slopes: `[H]` or `[B, H]`; `-slope * distance` is added after the cap.
+        key_ranges: `[B, T, 2]`, or `[T, 2]` where `q` has three dimensions. A query sees only the keys from its first
+            number up to, but not including, its second, counted within its sequence. It narrows `causal` and `window`.
         mask: `[queries, keys]`, or broadcastable to `[B, H, queries, keys]`, counted within each sequence.
             True is visible; a float mask is added to the logits. It narrows `causal` and `window`.
         tree_mask: int64, one word for each query. Bit j is set if the query sees its sequence's j-th new token:
@@ -163,7 +169,7 @@ def attention(
         out=out,
         out_dtype=out_dtype,
     )
-    _set_visibility(call, q, causal, window, mask, tree_mask)
+    _set_visibility(call, q, causal, window, key_ranges, mask, tree_mask)
     _attention.set_biases(call, softcap, sinks, alibi_slopes)
     _attention.set_kv_scales(call, k_scale, v_scale)
     return _finish(call, q, num_splits, out, return_lse, batch_invariant)
@@ -184,6 +190,7 @@ def paged_attention(
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     alibi_slopes: Tensor | None = ...,
+    key_ranges: Tensor | None = ...,
     mask: Tensor | None = ...,
     tree_mask: Tensor | None = ...,
     k_scale: float | Tensor | None = ...,
@@ -209,6 +216,7 @@ def paged_attention(
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     alibi_slopes: Tensor | None = ...,
+    key_ranges: Tensor | None = ...,
     mask: Tensor | None = ...,
     tree_mask: Tensor | None = ...,
     k_scale: float | Tensor | None = ...,
@@ -234,6 +242,7 @@ def paged_attention(
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     alibi_slopes: Tensor | None = ...,
+    key_ranges: Tensor | None = ...,
     mask: Tensor | None = ...,
     tree_mask: Tensor | None = ...,
     k_scale: float | Tensor | None = ...,
@@ -261,6 +270,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     mask: Tensor | None = None,
     tree_mask: Tensor | None = None,
     k_scale: float | Tensor | None = None,
@@ -286,17 +296,26 @@ def paged_attention(
     call = _attention.paged(
         q, k_cache, v_cache, page_table, kv_lens, scale=scale, cu_seqlens_q=cu_seqlens_q, out=out, out_dtype=out_dtype
     )
-    _set_visibility(call, q, causal, window, mask, tree_mask)
+    _set_visibility(call, q, causal, window, key_ranges, mask, tree_mask)
     _attention.set_biases(call, softcap, sinks, alibi_slopes)
     _attention.set_kv_scales(call, k_scale, v_scale)
     return _finish(call, q, num_splits, out, return_lse, batch_invariant)
 
 
 def _set_visibility(
-    call: AttentionCall, q: Tensor, causal: bool, window: int | None, mask: Tensor | None, tree_mask: Tensor | None
+    call: AttentionCall,
+    q: Tensor,
+    causal: bool,
+    window: int | None,
+    key_ranges: Tensor | None,
+    mask: Tensor | None,
+    tree_mask: Tensor | None,
 ) -> None:
     _attention.set_window(call, causal, window)
+    _attention.set_key_ranges(call, key_ranges, q)
     _attention.set_mask(call, mask)
+    if tree_mask is not None and key_ranges is not None:
+        raise NotImplementedError("key_ranges cannot go with a tree_mask, whose keys are not stored by position")
     if tree_mask is not None and not causal:
         raise ValueError("tree_mask needs causal=True")
     _attention.set_tree_mask(call, tree_mask, q)

@@ -141,6 +141,9 @@ class Visibility(Reach):
 
     # [batch, 2] of (a, b), unused where a < 0: each query also sees up to key a - 1, and from position a on, b - 1.
     boundaries: Tensor | None = None
+    key_ranges: Tensor | None = (
+        None  # [B, T, 2], contiguous: a query sees no key before the first, or from the second on
+    )
     tree_mask: Tensor | None = None  # int64 [B, T]; bit j: the query sees its sequence's j-th new token
 
     # Either [batch or 1, H or 1, queries or 1, keys or 1], or flat: then (i, j) of a sequence with m keys is element
@@ -178,7 +181,10 @@ class Visibility(Reach):
                 mask = mask[:, :, tokens]
             if mask.shape[3] > 1:
                 mask = mask[..., keys]
-        return dataclasses.replace(self, left=left, right=right, mask=mask)
+        key_ranges = self.key_ranges
+        if key_ranges is not None:
+            key_ranges = (key_ranges[rows, tokens].clamp_min(0) - keys.start).contiguous()
+        return dataclasses.replace(self, left=left, right=right, key_ranges=key_ranges, mask=mask)
 
 
 @dataclass(slots=True)

@@ -68,6 +68,14 @@ def set_mask(call: AttentionCall, mask: Tensor | None, name: str = "mask", keys:
     call.visibility.mask = full
 
 
+def set_key_ranges(call: AttentionCall, key_ranges: Tensor | None, q: Tensor) -> None:
+    if key_ranges is None:
+        return
+    check.tensor("key_ranges", key_ranges, check.INDICES, q.device)
+    check.shape("key_ranges", key_ranges, (*q.shape[:-2], 2), "a first key and an end for each query")
+    call.visibility.key_ranges = key_ranges.reshape(*call.queries.q.shape[:2], 2).contiguous()
+
+
 def set_tree_mask(call: AttentionCall, tree_mask: Tensor | None, q: Tensor) -> None:
     if tree_mask is None:
         return

@@ -76,7 +76,14 @@ _SHARED_FEATURES = frozenset(
         "tuning.scratch_bytes",
     }
 )
-_HOPPER_FEATURES = _SHARED_FEATURES | {"scoring.softcap", "scoring.sinks", "outputs.carry", "outputs.carry_lse"}
+_HOPPER_FEATURES = _SHARED_FEATURES | {
+    "visibility.key_ranges",
+    "scoring.softcap",
+    "scoring.sinks",
+    "scoring.alibi_slopes",
+    "outputs.carry",
+    "outputs.carry_lse",
+}
 
 # The portable kernel lists all that Hopper's does, since it takes over some of that one's sequences. It is handed the
 # whole of `Scoring`, so it lists a new option on scores without an edit here.

@@ -45,6 +45,10 @@ class Rows:
             if shared >= 0:
                 boundary = torch.where(stored_at >= shared, max(shared, block_end), shared)
                 self.end_key = self.end_key.maximum(boundary)
+        if visibility.key_ranges is not None:
+            own_ranges = visibility.key_ranges[self.place]
+            self.first_key = self.first_key.maximum(own_ranges[:, :1])
+            self.end_key = self.end_key.minimum(own_ranges[:, 1:].clamp_min(0))
         self.low = int(self.first_key.min())
         self.high = int(self.end_key.max())
         self.seen_by_all = range(int(self.first_key.max()), int(self.end_key.min()))

@@ -1,6 +1,6 @@
-"""Shares a ragged batch out on the device: entries sequence gets splits in proportion to its keys.
+"""Shares a ragged batch out on the device: each sequence gets splits in proportion to its keys.
 
-The plan has one entry for entries slot. A tile's splits take neighbouring slots, and the first slots are idle: kernels
+The plan has one entry for each slot. A tile's splits take neighbouring slots, and the first slots are idle: kernels
 start from the last, and an idle program would hold up a busy one.
 """
 

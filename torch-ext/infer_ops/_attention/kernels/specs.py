@@ -82,8 +82,10 @@ class HopperSpec(Constant):
     page_size: int  # 0 without a page table
     gather: bool  # keys and values are copied row by row
     fresh: bool
-    window: bool
+    window: bool  # some row may not see the first keys, as under a window or with ranges
+    ranges: bool
     softcap: bool
+    alibi: bool
     carry: bool
     invariant: bool
     clear_padding: bool

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._kv import pages
 from ..._runtime import driver
 from ..._runtime.card import Card
-from ..._runtime.driver import optional_view, view
+from ..._runtime.driver import optional_view, stride, view
 from ..._runtime.sizes import ceil_div
 from ..call import AttentionCall
 from ..kernels.specs import TMA_SPAN, HopperSpec
@@ -36,6 +36,7 @@ def fits(call: AttentionCall, card: Card) -> bool:
         and out.dtype in (q.dtype, torch.float32)
         and (call.kv.capacity > 0 or call.kv.fresh_k is not None)
         and call.scoring.scale > 1e-30
+        and not (call.tuning.batch_invariant and _varies_by_row(call))
         and _suits_tma(q)
         and _suits_tma(out)
         and _can_read_keys(call)
@@ -125,6 +126,9 @@ def attend(call: AttentionCall, card: Card, least_queries: int = 0) -> None:
         carry=optional_view(outputs.carry),
         carry_lse=outputs.carry_lse,
         sinks=scoring.sinks,
+        alibi_slopes=scoring.alibi_slopes,
+        slopes_stride=stride(scoring.alibi_slopes, 0),
+        key_ranges=call.visibility.key_ranges,
         scale=outer_scale,
         tanh_scale=tanh_scale,
         lanes=lanes,
@@ -140,6 +144,11 @@ def attend(call: AttentionCall, card: Card, least_queries: int = 0) -> None:
         maxnreg=168 if spec.consumers == 2 else 128,
         enable_fp_fusion=not spec.invariant,
     )
+
+
+def _varies_by_row(call: AttentionCall) -> bool:
+    """Such options cost a consumer registers, and only the portable kernel has a batch-invariant form of them."""
+    return call.visibility.key_ranges is not None or call.scoring.alibi_slopes is not None
 
 
 def _is_prefill(call: AttentionCall, card: Card) -> bool:
@@ -168,10 +177,11 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
     has_carry = call.outputs.carry is not None
 
     consumers = 2
-    if qk_dim == 64 and not (gather or has_carry or invariant):
+    if qk_dim == 64 and not (gather or has_carry or invariant or _varies_by_row(call)):
         consumers = 3  # narrow heads wait on their exponentials, which a third warpgroup hides
+    has_ranges = call.visibility.key_ranges is not None
     if not gather:
-        registers = 240
+        registers = 232 if has_ranges else 240
     elif invariant:
         registers = 232
     else:
@@ -191,8 +201,10 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
         page_size=pages.page_size(kv.k, kv.page_table),
         gather=gather,
         fresh=kv.fresh_k is not None,
-        window=call.visibility.has_window,
+        window=call.visibility.has_window or has_ranges,
+        ranges=has_ranges,
         softcap=call.scoring.softcap > 0,
+        alibi=call.scoring.alibi_slopes is not None,
         carry=has_carry,
         invariant=invariant,
         clear_padding=call.outputs.clear_padding,

@@ -128,6 +128,7 @@ def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) ->
         v_scale=kv.v_scale,
         **_scoring_arguments(call.scoring),
         boundaries=visibility.boundaries,
+        key_ranges=visibility.key_ranges,
         tree_mask=visibility.tree_mask,
         **_mask_arguments(visibility),
         CACHED=_cached_part(call, tiles, byte_format),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime import checks as check
+from ..._runtime import replay
 from ..._runtime.gradients import refuse_gradients
 from ..._runtime.op import Op
 from . import eager, launch
@@ -19,6 +20,7 @@ MERGE_STACK = Op(
 )
 
 
+@replay.entry
 def merge_pair(
     a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, dtype: torch.dtype, base2: bool = False
 ) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,8 @@ class Operands(NamedTuple):
     v_ring: Any
     scale: Any
     tanh_scale: Any
+    slope: Any  # of ALiBi, over `scale`
+    position: Any  # of each row
 
 
 @constexpr_function
@@ -39,7 +41,7 @@ def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 @jit
 def _start_scores(operands: Operands, use: gl.tensor) -> gl.tensor:
-    q_ring, q_stage, k_ring, _, _, _ = operands
+    q_ring, q_stage, k_ring, _, _, _, _, _ = operands
     KEYS: gl.constexpr = k_ring.buffers.shape[1]
     stage = rings.acquire(k_ring, use)
     product = gl.zeros([ROWS, KEYS], gl.float32, layout(KEYS))
@@ -60,8 +62,8 @@ def start_values(v_ring: Ring, use: gl.tensor, acc: gl.tensor, words: gl.tensor)
 
 
 @jit
-def _cap_and_mask(
-    scores: gl.tensor, operands: Operands, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
+def _to_logits(
+    scores: gl.tensor, operands: Operands, stop: gl.tensor, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
 ) -> gl.tensor:
     """Each row sees this block's keys before `end`, and under a window from `first` on. Without `end` it sees all."""
     # This is `soft_cap` without its last product. Scores are scaled late, in the fused multiply-add before the
@@ -71,11 +73,14 @@ def _cap_and_mask(
         scores = tanh(scores * (operands.tanh_scale * LOG2_E) * (1 / operands.scale))
     elif SPEC.softcap:
         scores = tanh(scores * operands.tanh_scale)
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    # Only these bits differ between threads. The rest of a column is a constant, which takes no register.
+    thread_bits = column & 6
+    fixed_bits = column & ~6
+    if SPEC.alibi:
+        ahead = (stop - scores.shape[1] - operands.position)[:, None] + thread_bits
+        scores -= operands.slope * gl.abs(ahead.to(gl.float32) + fixed_bits.to(gl.float32))
     if end is not None:
-        column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-        # Only these bits differ between threads. The rest of a column is a constant, which takes no register.
-        thread_bits = column & 6
-        fixed_bits = column & ~6
         visible = fixed_bits < end[:, None] - thread_bits
         if SPEC.window:
             visible &= fixed_bits >= first[:, None] - thread_bits
@@ -119,11 +124,13 @@ def _total(weights: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def first_step(operands: Operands, use: gl.tensor, end: gl.tensor, first: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+def first_step(
+    operands: Operands, use: gl.tensor, stop: gl.tensor, end: gl.tensor, first: gl.tensor, SPEC: gl.constexpr
+) -> gl.tuple:
     V_DIM: gl.constexpr = SPEC.v_dim
     scores = mma_wait(0, deps=[_start_scores(operands, use)])
     rings.release(operands.k_ring, use)
-    scores = _cap_and_mask(scores, operands, end, first, SPEC)
+    scores = _to_logits(scores, operands, stop, end, first, SPEC)
     peak = gl.maximum(gl.max(scores, 1) * operands.scale, FLOOR)
     weights = gl.exp2(scores * operands.scale - peak[:, None])
     acc = gl.zeros([ROWS, V_DIM], gl.float32, layout(V_DIM))
@@ -163,7 +170,7 @@ def step(
     scores = mma_wait(1, deps=[qk])
     if not RELEASE_LATE:
         rings.release(operands.k_ring, use)
-    scores = _cap_and_mask(scores, operands, end, first, SPEC)
+    scores = _to_logits(scores, operands, stop, end, first, SPEC)
     new_peak = gl.maximum(peak, gl.max(scores, 1) * operands.scale)
     weights = gl.exp2(scores * operands.scale - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)

@@ -30,10 +30,13 @@ class Extras(NamedTuple):
     lse: Any
     carry_lse: Any
     sinks: Any
+    alibi_slopes: Any
+    slopes_stride: Any
 
 
 @jit
 def _sweep(
+    work: Work,
     operands: Operands,
     folded: gl.tuple,
     item: Item,
@@ -47,15 +50,23 @@ def _sweep(
     last = (item.blocks - 1) * KEYS  # the first key of the last block, from which `end` and `first` count
     end = gl.minimum(item.first_row_end + row, item.keys) - last
     first = item.first_row_start + row - last
+    shared_start = item.first_row_start + TOP + ROWS - 1  # all of these rows see the keys from here on
+    shared_end = item.first_row_end + TOP
+    if SPEC.ranges:
+        range_first, range_end = schedule.read_ranges(work, item.q_outer, item.q_first + row, item.q_end)
+        first = gl.maximum(first, range_first - item.origin - last)
+        end = gl.minimum(end, range_end - item.origin - last)
+        shared_start = item.shared_start
+        shared_end = item.shared_end
     stop = item.origin + last + KEYS
-    state = blocks.first_step(operands, use, end, first, SPEC)
-    masked = gl.maximum(item.blocks - gl.maximum(item.first_row_end + TOP, 0) // KEYS, 1)
+    state = blocks.first_step(operands, use, stop, end, first, SPEC)
+    masked = gl.maximum(item.blocks - gl.maximum(shared_end, 0) // KEYS, 1)
     for block in range(1, masked):
         back = block * KEYS
         state, folded = blocks.step(state, folded, operands, use + block, stop - back, end + back, first + back, SPEC)
     plain = item.blocks  # counted from the last, the blocks `masked .. plain - 1` need no mask
     if SPEC.window:
-        plain = gl.maximum(plain - gl.cdiv(gl.maximum(item.first_row_start + TOP + ROWS - 1, 0), KEYS), masked)
+        plain = gl.maximum(plain - gl.cdiv(gl.maximum(shared_start, 0), KEYS), masked)
     for later in range(use + masked, use + plain):
         state, folded = blocks.step(state, folded, operands, later, stop - (later - use) * KEYS, None, first, SPEC)
     if SPEC.window:
@@ -109,9 +120,15 @@ def consume(
             if SPEC.carry:
                 # Fetched now, since it decides which rows of the carry are read at the end.
                 carried_lse = gl.load(extras.carry_lse + flat_row, token < item.q_end, float("-inf"))
-            operands = Operands(q_ring, rings.acquire(q_ring, q_use), k_ring, v_ring, extras.scale, extras.tanh_scale)
+            slope = extras.scale  # never read without ALiBi
+            if SPEC.alibi:
+                own_slope = extras.alibi_slopes + item.sequence * extras.slopes_stride + item.head
+                slope = gl.load(own_slope).to(gl.float32) * LOG2_E / extras.scale
+            position = item.origin + item.position + row
+            q_stage = rings.acquire(q_ring, q_use)
+            operands = Operands(q_ring, q_stage, k_ring, v_ring, extras.scale, extras.tanh_scale, slope, position)
             folded = _start_fold(extras, item, row, SPEC)
-            state, folded = _sweep(operands, folded, item, row, use, PART * ROWS, SPEC)
+            state, folded = _sweep(work, operands, folded, item, row, use, PART * ROWS, SPEC)
             acc, words, peak, total = state
             rings.release(q_ring, q_use)
             q_use = q_use + SPEC.consumers

@@ -27,8 +27,20 @@ _INTEGERS = [
     "left",
     "right",
     "least_queries",
+    "slopes_stride",
 ]
-_POINTERS = ["page_table", "lse", "carry_lse", "sinks", "cu_seqlens_q", "cu_seqlens_k", "kv_starts", "kv_lens"]
+_POINTERS = [
+    "page_table",
+    "lse",
+    "carry_lse",
+    "sinks",
+    "alibi_slopes",
+    "key_ranges",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "kv_starts",
+    "kv_lens",
+]
 
 
 @jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
@@ -50,6 +62,9 @@ def attend(
     carry: View | None,
     carry_lse: gl.tensor | None,
     sinks: gl.tensor | None,
+    alibi_slopes: gl.tensor | None,
+    slopes_stride: gl.tensor,
+    key_ranges: gl.tensor | None,
     scale: gl.tensor,  # positive; under a soft cap it is the cap, and follows the tanh
     tanh_scale: gl.tensor,  # the scale over the cap, or if invariant, the scale itself
     lanes: gl.tensor,
@@ -86,6 +101,7 @@ def attend(
         cu_seqlens_k=cu_seqlens_k,
         kv_starts=kv_starts,
         kv_lens=kv_lens,
+        key_ranges=key_ranges,
     )
     q_ring = rings.make(rings.allocate(q.dtype, CONSUMERS * PANELS, ROWS, SPEC.panel), CONSUMERS, 1, 1)
     k_ring = rings.make(rings.allocate(q.dtype, STAGES * PANELS, SPEC.keys, SPEC.panel), STAGES, WRITERS, CONSUMERS)
@@ -98,7 +114,7 @@ def attend(
         inputs = (Tiled(q, q_outer), k, v)
     else:
         inputs = (Tiled(q, q_outer), Tiled(k, k_outer), Tiled(v, v_outer))
-    extras = Extras(scale * LOG2_E, tanh_scale, lse, carry_lse, sinks)
+    extras = Extras(scale * LOG2_E, tanh_scale, lse, carry_lse, sinks, alibi_slopes, slopes_stride)
     table = Pages(page_table, table_stride, pages)
     fence_async_shared()
     # After the partitions come the warps, then the registers, of each but the first.

@@ -26,12 +26,15 @@ class Work(NamedTuple):
     cu_seqlens_k: Any
     kv_starts: Any
     kv_lens: Any
+    key_ranges: Any
 
 
 class Item(NamedTuple):
-    """Its keys are counted from the first that any of its rows sees, or if invariant, from the start of that block."""
+    """Its keys are counted from the first that any of its rows sees, or where blocks are fixed, from its block."""
 
     head: Any
+    sequence: Any
+    position: Any  # of its first row
     q_outer: Any
     q_first: Any  # the tile's first token; it is idle if this reaches q_end
     q_end: Any
@@ -44,6 +47,8 @@ class Item(NamedTuple):
     fresh_shift: Any  # from a fresh key to its token
     first_row_start: Any  # its first row sees the keys from here on; at most `unseen`, unless there are none
     first_row_end: Any  # and those before this; may be negative or above `keys`
+    shared_start: Any  # with ranges, every row sees the keys from here on
+    shared_end: Any  # and before this
     blocks: Any  # at least 1, so that rows without keys are written like any others
     is_real: Any  # False for the rows outside every sequence
 
@@ -62,6 +67,26 @@ def _index(turn: gl.tensor) -> gl.tensor:
     program = gl.program_id(0)
     programs = gl.num_programs(0)
     return turn * programs + gl.where(turn % 2 == 0, program, programs - 1 - program)
+
+
+@jit
+def read_ranges(work: Work, q_outer: gl.tensor, token: gl.tensor, q_end: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Each row's first key and its end. Rows from `q_end` on have no keys."""
+    own = work.key_ranges + 2 * (q_outer * work.tokens + token)
+    return reach.clamp(gl.load(own, token < q_end, 0)), reach.clamp(gl.load(own + 1, token < q_end, 0))
+
+
+@jit
+def _range_bounds(
+    work: Work, q_outer: gl.tensor, q_first: gl.tensor, q_end: gl.tensor, position: gl.tensor, ROWS: gl.constexpr
+) -> tuple[gl.tensor, ...]:
+    """Each warp reads all of the tile's rows, so that none waits for another."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([ROWS // 32], [32], [gl.num_warps()], [0])
+    row = gl.arange(0, ROWS, LAYOUT)
+    first, end = read_ranges(work, q_outer, q_first + row, q_end)
+    first = gl.maximum(first, reach.first_key(position + row, work.left))
+    end = gl.minimum(end, reach.last_key(position + row, work.right) + 1)
+    return reach.bounds(first, end, q_first + row < q_end)
 
 
 @jit
@@ -88,20 +113,28 @@ def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
     position = keys - q_count + tile * ROWS
     last_key = reach.last_key(position, work.right)  # of the first row
     keys = gl.where(is_real, gl.maximum(gl.minimum(keys, last_key + ROWS), 0), 0)
-    if SPEC.window:
+    is_ours = gl.where(is_real, q_count >= work.least_queries, SPEC.clear_padding)
+    q_first = q_start + tile * ROWS
+    q_end = gl.where(is_ours, q_start + q_count, 0)
+    shared_start = keys * 0
+    shared_end = keys
+    if SPEC.ranges:
+        first_seen, end, shared_start, shared_end = _range_bounds(work, q_outer, q_first, q_end, position, ROWS)
+        keys = gl.where(first_seen < keys, gl.minimum(keys, end), 0)
+        first_seen = gl.minimum(first_seen, keys)
+    elif SPEC.window:
         first_seen = gl.minimum(gl.maximum(reach.first_key(position, work.left), 0), keys)
     else:
         first_seen = keys * 0
     low = first_seen
-    if SPEC.invariant:
+    if SPEC.invariant or (SPEC.ranges and SPEC.page_size and not SPEC.gather):
         low = first_seen & -SPEC.keys  # rounded down to a whole block
     blocks = gl.maximum((keys - low + SPEC.keys - 1) // SPEC.keys, 1)
     kv_outer = sequence if work.cu_seqlens_k is None else sequence * 0
-    is_ours = gl.where(is_real, q_count >= work.least_queries, SPEC.clear_padding)
-    q_first = q_start + tile * ROWS
-    q_end = gl.where(is_ours, q_start + q_count, 0)
     return Item(
         head=lane % SPEC.heads,
+        sequence=sequence,
+        position=position - low,
         q_outer=q_outer,
         q_first=q_first,
         q_end=q_end,
@@ -114,6 +147,8 @@ def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
         fresh_shift=q_start - cached + low,
         first_row_start=reach.first_key(position, work.left) - low,
         first_row_end=last_key + 1 - low,
+        shared_start=shared_start - low,
+        shared_end=gl.minimum(shared_end, keys) - low,
         blocks=blocks,
         is_real=is_real,
     )

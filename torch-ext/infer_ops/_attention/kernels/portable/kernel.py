@@ -43,6 +43,7 @@ _POINTERS = [
     "sinks",
     "alibi_slopes",
     "boundaries",
+    "key_ranges",
     "tree_mask",
     "mask",
     "mask_starts",
@@ -104,6 +105,7 @@ def attend(
     alibi_slopes: tl.tensor | None,
     slopes_stride: tl.tensor,
     boundaries: tl.tensor | None,
+    key_ranges: tl.tensor | None,
     tree_mask: tl.tensor | None,
     mask: tl.tensor | None,
     mask_starts: tl.tensor | None,
@@ -179,6 +181,13 @@ def attend(
         tree_start = tl.where(has_tree, prefix, tree_start)
         low = tl.where(has_tree, reach.first_key(prefix, left), low)
         shared_high = tl.minimum(shared_high, tree_start)
+    last = reach.last_key(prefix + token, right, boundaries, sequence)
+    first = reach.first_key(position, left)
+    if key_ranges is not None:
+        own_ranges = key_ranges + 2 * (q_outer * tokens + q_start + token)
+        first = tl.maximum(first, reach.clamp(tl.load(own_ranges, valid, 0)))
+        last = tl.minimum(last, reach.clamp(tl.load(own_ranges + 1, valid, 0)) - 1)
+        low, high, shared_low, shared_high = reach.bounds(first, last + 1, valid)
     if CACHED is None:
         low = tl.maximum(low, cached)
     else:
@@ -209,8 +218,6 @@ def attend(
         mask_start = sequence.to(tl.int64) * mask_sequence_stride + head.to(tl.int64) * mask_head_stride
         mask_start += token.to(tl.int64) * mask_query_stride
         mask_keys = tl.where(token < mask_height, mask_width, 0)
-    last = reach.last_key(prefix + token, right, boundaries, sequence)
-    first = reach.first_key(position, left)
     rows = Rows(valid, token, position, first, last, temperature, slope, ancestors, mask_start, mask_keys)
     rules = Rules(numbers, numbers.softcap * LOG2_E, tree, tree_start, mask, mask_key_stride)
 
