@@ -172,6 +172,21 @@ def fused(ops):
         ops.fused.rope_and_write_kv(q, k, k, angles, angles, cache, cache, index(3), q_norm=ops.fused.Norm(angles[0]))
 
 
+def int4(ops):
+    """Decode at each head dim and tile height, split and planned; writing; and prefill in pieces."""
+    for dim, group, tokens, dtype in (64, 16, 1, BF16), (128, 4, 1, BF16), (128, 4, 5, FP16), (256, 8, 4, BF16):
+        cache = ops.int4.allocate(3, 2, 2, dim, dtype=dtype)
+        options = {"softcap": 9.0, "sinks": empty(2 * group), "window": 999} if dim == 64 else {}
+        ops.int4.attention(
+            empty(9, tokens, 2 * group, dim, dtype=dtype), cache, index(9, 999), index(9, 2), index(9), **options
+        )
+    cache = ops.int4.allocate(3, 2, 1, 576, v_head_dim=512, dtype=FP32)
+    ops.int4.attention(empty(1, 16, 576, dtype=FP32), cache, index(1, 9), index(1, 2), index(1))
+    cache, k = ops.int4.allocate(3, 2, 8, 128), empty(600, 8, 128)
+    ops.int4.attention(k, cache, index(1, 999), index(1, 2), index(1), k=k, v=k, cu_seqlens_q=index(2))
+    ops.attention(k, k.to(E4M3), k.to(E4M3), k_scale=empty(8), causal=True)
+
+
 def features(ops):
     quick(ops)
     offloaded(ops)
@@ -247,7 +262,9 @@ def main(build, card, check):
         warnings.simplefilter("always")
         if check == "unknown_triton":
             offline.triton.__version__ = "4.0.0"
-        {f.__name__: f for f in (quick, tiles, narrow, features, sampling, compression, fused)}.get(check, sweep)(ops)
+        {f.__name__: f for f in (quick, tiles, narrow, features, sampling, compression, fused, int4)}.get(check, sweep)(
+            ops
+        )
     report = []
     for launch in {launch.variant: launch for launch in launches}.values():
         json.dumps([value for name, value in launch.bound[0].items() if name.isupper()])  # as for a hook on the JIT

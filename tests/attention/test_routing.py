@@ -94,11 +94,30 @@ def test_fresh_keys_reach_both_of_hoppers_kernels(core, route, kind):
     assert route(call) == EVERY_KERNEL[kind]
 
 
-def test_the_portable_kernel_lists_every_field_and_no_kernel_lists_another(core):
+@pytest.mark.parametrize("arch", [80, 90])
+def test_a_4_bit_cache_reaches_its_own_kernel_or_is_expanded(core, route, arch):
+    call = plain_call(core, "prefill")
+    call.kv.sealed = call.kv.open_table = INDEX
+    assert route(call, arch) == "int4"
+    call.scoring.xai_length = 9
+    with pytest.raises(NotImplementedError, match="no attention kernel"):
+        route(call, arch)
+    call.scoring.xai_length = 0
+    call.kv.fresh_k = call.kv.fresh_v = call.kv.k
+    assert route(call, arch) == "expand"
+
+
+def test_a_long_prefill_over_fp8_is_expanded_on_hopper(core, route):
+    k = torch.empty(4096, 8, 128, dtype=torch.float8_e4m3fn)
+    long, short = (core.dense(torch.empty(tokens, 32, 128, dtype=torch.bfloat16), k, k) for tokens in (512, 64))
+    assert (route(long), route(short), route(long, arch=89)) == ("expand", "portable", "portable")
+
+
+def test_the_portable_kernel_lists_every_field_but_those_of_int4_and_no_kernel_lists_another(core):
     fields = set()
     for record in dataclasses.fields(core.AttentionCall):
         fields.update(name for name, _, _ in core.call.optional_fields(record.name, record.type))
-    assert core.routing.PORTABLE.features == fields
+    assert core.routing.PORTABLE.features == fields - {"kv.sealed", "kv.open_table"}
     assert all(kernel.features <= fields for kernel in core.routing.KERNELS)
 
 

@@ -35,12 +35,12 @@ def test_each_family_compiles_for_hopper(build_dir):
 
 
 @pytest.mark.compile_matrix
-@pytest.mark.parametrize("check", ["tiles", "features", "sampling", "compression", "fused"])
+@pytest.mark.parametrize("check", ["tiles", "features", "sampling", "compression", "fused", "int4"])
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_matrix(build_dir, card, check):
     report = run(build_dir, card, check)
     assert_fits(report)
-    assert ("hopper.kernel.attend" in count(report)) == (card == "sm_90" and check in ("tiles", "features"))
+    assert ("hopper.kernel.attend" in count(report)) == (card == "sm_90" and check in ("tiles", "features", "int4"))
 
 
 @pytest.mark.compile_matrix

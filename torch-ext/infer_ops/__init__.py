@@ -1,4 +1,4 @@
-from . import compat, fused, hf, layers, scores
+from . import compat, fused, hf, int4, layers, scores
 from .attention import attention, paged_attention
 from .compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from .compress import Compressed, compress_kv
@@ -52,6 +52,7 @@ __all__ = [
     "fused",
     "get_padding_offset",
     "hf",
+    "int4",
     "layers",
     "merge_attention",
     "offloaded_attention",

@@ -74,6 +74,11 @@ class KV:
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
 
+    # With these, `k` and `v` are a 4-bit cache's open pages, and the page table is that of its sealed ones. A query
+    # reads its own page from the open ones. With fresh keys, all queries read the page in which the cached keys end.
+    sealed: Tensor | None = None
+    open_table: Tensor | None = None  # [batch, n]: a sequence's page j is open in entry j % n
+
     fresh_k: Tensor | None = None  # laid out like q: one key for each query
     fresh_v: Tensor | None = None
 
@@ -254,6 +259,7 @@ class Tuning:
     batch_invariant: bool = False  # then there are no fresh keys, no tree and no carry
     num_splits: int = 0  # 0: the back end chooses
     scratch_bytes: int = 2**26  # the most that it may then spend on them
+    expand_bytes: int = 2**28  # the most that a prefill may spend on expanding fp8 or 4-bit keys
     even_lengths: bool = False  # the caller knows that the sequences are about equally long, so no plan would help
 
 
@@ -282,6 +288,26 @@ class AttentionCall:
                     found.add(name)
         return found
 
+    def sequences(self, first: int, end: int) -> "AttentionCall":
+        """The call for some of the sequences. Only the one from 0 on clears the padding, so that one must run first."""
+        if end - first == self.queries.batch:
+            return self
+        own = slice(first, end)
+        bounds = slice(first, end + 1)
+        by_query = slice(None) if self.queries.is_packed else own  # packed sequences share one batch entry
+        queries = Queries(self.queries.q[by_query], end - first, _select(self.queries.cu_seqlens, bounds))
+        kv = _with_selected(self.kv, own, "starts", "lengths", "page_table", "open_table")
+        kv = _with_selected(kv, by_query, "fresh_k", "fresh_v")
+        kv.cu_seqlens = _select(kv.cu_seqlens, bounds)
+        if kv.page_table is None:
+            kv = _with_selected(kv, own, "k", "v")
+        visibility = _with_selected(self.visibility, by_query, "key_ranges")
+        visibility = _with_selected(visibility, own, "mask")
+        outputs = _with_selected(self.outputs, by_query, "out", "lse", "carry", "carry_lse")
+        outputs.clear_padding = outputs.clear_padding and (first == 0 or not self.queries.is_packed)
+        scoring = _with_selected(self.scoring, own, "alibi_slopes")
+        return AttentionCall(queries, kv, visibility, scoring, outputs, self.tuning)
+
     def part(self, keys: int, rows: slice, tokens: slice, k: Tensor, v: Tensor, first_key: int) -> "AttentionCall":
         """For a host loop that meets the `keys` keys of a batched call one run at a time.
 
@@ -302,6 +328,17 @@ class AttentionCall:
 
 _RECORD_NAMES = [field.name for field in dataclasses.fields(AttentionCall)]
 _read_records = operator.attrgetter(*_RECORD_NAMES)
+
+
+def _select(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    """A single row serves all sequences, and stays."""
+    if tensor is None or len(tensor) == 1:
+        return tensor
+    return tensor[rows]
+
+
+def _with_selected(record: Any, rows: slice, *names: str) -> Any:
+    return dataclasses.replace(record, **{name: _select(getattr(record, name), rows) for name in names})
 
 
 @functools.cache

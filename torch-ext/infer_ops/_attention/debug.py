@@ -54,6 +54,10 @@ def _check_pages(call: AttentionCall, table: Tensor, query_counts: Tensor, start
     first_positions = ends if is_extend else ends - query_counts
     first_keys, _ = call.visibility.key_range(first_positions, first_positions)
     first_keys = torch.maximum(starts, first_keys)
+    if call.kv.sealed is not None:  # its table is read only for full pages
+        pool_pages = len(call.kv.sealed)
+        ends = (ends if is_extend else ends - 1) // page_size * page_size
+        is_extend = False
 
     reads_pages = (query_counts > 0) & (first_keys < ends)
     for sequence in reads_pages.nonzero()[:, 0].tolist():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._runtime import driver
 from .._runtime.card import Card
 from .call import AttentionCall, Scoring, optional_fields
-from .launch import hopper, latent, portable, splits
+from .launch import expand, hopper, int4, latent, portable, splits
 
 SHORT_ROWS = 32  # a sequence is short if its queries times the heads in a group are at most this
 
@@ -72,6 +72,7 @@ _SHARED_FEATURES = frozenset(
         "outputs.clear_padding",
         "tuning.batch_invariant",
         "tuning.even_lengths",
+        "tuning.expand_bytes",
         "tuning.num_splits",
         "tuning.scratch_bytes",
     }
@@ -106,7 +107,38 @@ _PORTABLE_FEATURES = _HOPPER_FEATURES.union(
     },
 )
 
+_INT4_FEATURES = frozenset(
+    {
+        "kv.sealed",
+        "kv.open_table",
+        "kv.lengths",
+        "kv.page_table",
+        "visibility.left",
+        "visibility.right",
+        "visibility.key_ranges",
+        "scoring.softcap",
+        "scoring.sinks",
+        "outputs.own_out",
+        "outputs.lse",
+        "tuning.even_lengths",
+        "tuning.expand_bytes",
+        "tuning.num_splits",
+        "tuning.scratch_bytes",
+    }
+)
+_EXPAND_FEATURES = (_HOPPER_FEATURES - {"tuning.batch_invariant"}) | {
+    "kv.sealed",
+    "kv.open_table",
+    "kv.k_factor",
+    "kv.v_factor",
+    "kv.k_scale",
+    "kv.v_scale",
+    "visibility.mask",
+}
+
+INT4 = AttentionKernel("int4", _INT4_FEATURES, int4.fits, int4.attend)
+EXPAND = AttentionKernel("expand", _EXPAND_FEATURES, expand.fits, lambda call, card: expand.attend(call, card, attend))
 LATENT = AttentionKernel("latent", _SHARED_FEATURES, latent.fits, latent.attend)
 HOPPER = AttentionKernel("hopper", _HOPPER_FEATURES, hopper.fits, _launch_on_hopper)
 PORTABLE = AttentionKernel("portable", _PORTABLE_FEATURES, lambda call, card: True, portable.attend)
-KERNELS = (LATENT, HOPPER, PORTABLE)
+KERNELS = (LATENT, HOPPER, INT4, EXPAND, PORTABLE)

@@ -92,7 +92,7 @@ class Runner:
             tokens[indices["places"]] = in_flight.tokens[indices["rows"]]
 
     def _graph(self, plan: Plan, store: Store, shape: Any) -> Graph | None:
-        if shape not in self._logits_like:
+        if shape not in self._logits_like or store.addresses is None:
             return None
         if store.addresses not in self._graphs:
             self._graphs[store.addresses] = Graphs()

@@ -15,7 +15,7 @@ from .._engine.stores.base import LayerSpec
 from .._models.layer_kinds import window_sizes
 
 HEADER_KEY = "infer-ops cache"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no kv_format
 KINDS = "PagedCache", "OffloadedCache", "CompressedCache"
 
 

@@ -30,7 +30,7 @@ def load_cache(path: str | os.PathLike[str], config: Any, *, press: ScorerPress 
     if press is not None and kind != "CompressedCache":
         raise ValueError(f"press is for a CompressedCache, and {path} holds a {kind}")
     if kind == "PagedCache":
-        paged = PagedCache(config, budget=settings["budget"])
+        paged = PagedCache(config, budget=settings["budget"], kv_format=settings.get("kv_format"))
         if tensors:
             paged._store = paged._rebuilt([_files.read_layer(layer) for layer in settings["layers"]], CPU, tensors)
             paged._origin = Origin(settings["weights"], None)

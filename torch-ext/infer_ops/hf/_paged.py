@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from .._engine.stores import archive
 from .._engine.stores.base import LayerSpec
 from .._engine.stores.paged import PagedStore
+from .._kv import formats
 from .._models.layer_kinds import require_kinds
 from .._models.view import ALLOWED_KINDS
 from .._runtime import checks as check
@@ -36,13 +36,15 @@ class PagedCache(Cache):
     Args:
         config: the model's configuration.
         budget: bytes of GPU memory. Past it, the least recently used pages go. Default: as much as is free.
+        kv_format: how keys and values are stored: None for the model's dtype, "fp8" or "int4".
     """
 
-    def __init__(self, config: Any, *, budget: int | None = None) -> None:
+    def __init__(self, config: Any, *, budget: int | None = None, kv_format: str | None = None) -> None:
         self.config = check_config(config)
         require_kinds(config, ALLOWED_KINDS, "PagedCache", "Use transformers' DynamicCache")
         require_attention_interface(config, "PagedCache")
         self.budget = None if budget is None else check.integer("budget", budget, minimum=0)
+        self._format = formats.named(kv_format)
         self._store: PagedStore | None = None
         self._origin: Origin | None = None
         self._is_torn = False  # a call ended in an exception, so the pools must be counted again
@@ -50,7 +52,7 @@ class PagedCache(Cache):
         super().__init__(layers=[])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
-        twin = PagedCache(self.config, budget=self.budget)
+        twin = PagedCache(self.config, budget=self.budget, kv_format=self.kv_format)
         with self._exclusive():
             twin._origin = self._origin
             if self._store is not None:
@@ -58,10 +60,15 @@ class PagedCache(Cache):
         return twin
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(budget={self.budget}, device_bytes={self.device_bytes})"
+        fields = f"budget={self.budget}, kv_format={self.kv_format!r}, device_bytes={self.device_bytes}"
+        return f"{type(self).__name__}({fields})"
 
     def __bool__(self) -> bool:
         return True
+
+    @property
+    def kv_format(self) -> str | None:
+        return self._format.name
 
     @property
     def device_bytes(self) -> int:
@@ -76,7 +83,7 @@ class PagedCache(Cache):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache to one safetensors file, for `hf.load_cache`. The file appears whole or not at all."""
         with self._exclusive():
-            settings: dict[str, Any] = {"budget": self.budget}
+            settings: dict[str, Any] = {"budget": self.budget, "kv_format": self.kv_format}
             if self._store is not None and self._origin is not None:
                 settings["weights"] = self._origin.weights
                 settings["layers"] = [_files.describe_layer(layer) for layer in self._store.layers]
@@ -123,17 +130,17 @@ class PagedCache(Cache):
         """One request alone may need more than the budget, for as long as it runs."""
         store = self._store
         if store is not None and self.budget is not None and store.device_bytes > self.budget:
-            tensors = archive.export(store.pages, self.budget)
+            tensors = store.export(self.budget)
             self._store = None
             store.pages.clear()
             self._store = self._rebuilt(store.layers, store.pages.device, tensors)
 
     def _export(self) -> dict[str, Tensor]:
-        return {} if self._store is None else archive.export(self._store.pages)
+        return {} if self._store is None else self._store.export()
 
     def _rebuilt(self, layers: list[LayerSpec], device: torch.device, tensors: dict[str, Tensor]) -> PagedStore:
         with torch.inference_mode(False):
-            store = PagedStore(layers, device, lasting=True, budget=self.budget)
+            store = PagedStore(layers, device, lasting=True, budget=self.budget, kv_format=self._format)
             if tensors:
-                archive.restore(store.pages, tensors)
+                store.restore(tensors)
         return store

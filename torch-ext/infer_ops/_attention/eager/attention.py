@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._kv import pages
+from ..._kv.formats import int4
+from ..._runtime.sizes import ceil_div
 from ..call import KV, AttentionCall
 from .logits import Rows
 from .sequences import Sequence, sequences
@@ -20,10 +22,21 @@ FLOOR = -1e38  # a finite start for the running maximum: hidden keys then weigh 
 def attend(call: AttentionCall) -> None:
     with torch.autocast(call.queries.q.device.type, enabled=False):
         for sequence in sequences(call):
-            step = _query_block(call, sequence)
-            for first in range(0, sequence.queries, step):
-                end = min(first + step, sequence.queries)
+            for first, end in _query_blocks(call, sequence):
                 _attend_rows(call, sequence, Rows(call, sequence, first, end))
+
+
+def _query_blocks(call: AttentionCall, sequence: Sequence) -> Iterator[tuple[int, int]]:
+    """Over a 4-bit cache, the queries of a block all lie in one page, and so read the same pages sealed."""
+    step = _query_block(call, sequence)
+    first = 0
+    while first < sequence.queries:
+        end = min(first + step, sequence.queries)
+        if call.kv.sealed is not None:
+            position = sequence.keys - sequence.queries + first
+            end = min(end, first + int4.PAGE - position % int4.PAGE)
+        yield first, end
+        first = end
 
 
 def _query_block(call: AttentionCall, sequence: Sequence) -> int:
@@ -45,8 +58,12 @@ def _attend_rows(call: AttentionCall, sequence: Sequence, rows: Rows) -> None:
     total = torch.zeros_like(peak)
     acc = q.new_zeros(heads, rows.count, kv.v_dim)
     for low, high, is_cached in _key_blocks(call, sequence, rows):
-        read = _read_cached if is_cached else _read_fresh
-        k, v = read(kv, sequence, low, high)
+        if not is_cached:
+            k, v = _read_fresh(kv, sequence, low, high)
+        elif kv.sealed is None:
+            k, v = _read_cached(kv, sequence, low, high)
+        else:
+            k, v = _read_int4(kv, sequence, low, high, min(int(rows.position[0]), sequence.cached))
         if is_invariant:
             q = q.clone(memory_format=torch.contiguous_format)
             k = _pad_to_block(k, 0, 0.0)
@@ -123,6 +140,26 @@ def _read_cached(kv: KV, sequence: Sequence, low: int, high: int) -> tuple[Tenso
     tokens = torch.arange(low, high, device=kv.k.device)
     places = pages.locate(kv.k, kv.page_table[sequence.id % len(kv.page_table)], tokens)
     return pages.read(kv.k, places), pages.read(kv.v, places)
+
+
+def _read_int4(kv: KV, sequence: Sequence, low: int, high: int, open_at: int) -> tuple[Tensor, Tensor]:
+    """The pages before that of the token `open_at` are read sealed."""
+    assert kv.sealed is not None and kv.page_table is not None and kv.open_table is not None
+    assert sequence.id is not None
+    open_from = min(max(open_at // int4.PAGE * int4.PAGE, low), high)
+    numbers = kv.page_table[sequence.id, low // int4.PAGE : ceil_div(open_from, int4.PAGE)].long()
+    in_pool = (numbers >= 0) & (numbers < len(kv.sealed))
+    sealed = kv.sealed.new_zeros(len(numbers), *kv.sealed.shape[1:])
+    sealed[in_pool] = kv.sealed[numbers[in_pool]]
+    sealed_k, sealed_v = int4.decode(sealed, kv.k.shape[3], kv.v_dim)
+    own = slice(low % int4.PAGE, low % int4.PAGE + open_from - low)
+
+    ring = kv.open_table[sequence.id]
+    tokens = torch.arange(open_from, high, device=kv.k.device)
+    places = pages.locate(kv.k, ring, tokens % (len(ring) * int4.PAGE))
+    k = torch.cat([sealed_k.flatten(0, 1)[own], pages.read(kv.k, places)])
+    v = torch.cat([sealed_v.flatten(0, 1)[own], pages.read(kv.v, places)])
+    return k, v
 
 
 def _read_fresh(kv: KV, sequence: Sequence, low: int, high: int) -> tuple[Tensor, Tensor]:

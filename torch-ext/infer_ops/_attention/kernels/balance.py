@@ -7,8 +7,8 @@ start from the last, and an idle program would hold up a busy one.
 import triton
 import triton.language as tl
 
+from ..._kv.kernels.sequences import find_keys, find_queries, read_length
 from .common import segments
-from .common.sequences import find_keys, find_queries, read_length
 from .specs import PLAN_FIELDS, PLAN_SEQUENCES
 
 FIELDS = tl.constexpr(PLAN_FIELDS)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..._kv.kernels.specs import Fp8
+from ..._kv.kernels.specs import Fp8, Int4Layout
 from ..._runtime.kernels.specs import Constant
 
 HIDDEN_BIAS = -1e30  # an additive mask hides its key at or below this, or at the least value of its dtype
@@ -30,6 +30,7 @@ class Tiles(Constant):
     lookahead: int  # how many blocks of keys are loaded ahead of the one in use
     interior: bool  # whether blocks that every row sees get a loop of their own, without masks
     shared_bytes: int  # an upper estimate
+    per_core: int = 0  # how many programs a core runs at once, unless that follows from the rest
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,38 @@ class Features(Constant):
     carry: bool
     invariant: bool
     dependent_launch: bool  # the merge kernel may start before this one ends
+
+
+@dataclass(frozen=True)
+class Int4Spec(Constant):
+    """What is known at compile time about a decode over a 4-bit cache."""
+
+    kv_heads: int
+    group: int
+    layout: Int4Layout
+    rows: int
+    keys: int = field()  # in a block, which lies within one page
+    k_block: int  # a power of two that covers a quarter of the channels
+    v_block: int
+    stages: int
+    subnormal: bool  # see `int4.unpack`
+    upcast: bool
+    softcap: bool
+    dependent_launch: bool
+
+
+@dataclass(frozen=True)
+class ExpandSpec(Constant):
+    """What is known at compile time about the keys that are expanded."""
+
+    kv_heads: int
+    k_dim: int
+    v_dim: int
+    page_size: int  # 0 without a page table
+    fp8: Fp8 | None
+    layout: Int4Layout  # used only with sealed pages
+    k_scale_step: int  # from one head's scale to the next
+    v_scale_step: int
 
 
 @dataclass(frozen=True)

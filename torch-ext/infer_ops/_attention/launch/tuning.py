@@ -150,7 +150,9 @@ def fresh_keys(tiles: Tiles) -> int:
 
 def resident_programs(card: Card, tiles: Tiles, planned: bool = False) -> int:
     """How many programs it takes to fill the card. Planned ones are uneven, so it takes as many as fit."""
-    if tiles.rows > 16:
+    if tiles.per_core:
+        per_core = tiles.per_core
+    elif tiles.rows > 16:
         per_core = 8 // tiles.warps
     elif planned and tiles.registers:
         per_core = 4
@@ -168,7 +170,9 @@ def segments(keys: int) -> int:
 def key_splits(card: Card, tiles: Tiles, programs: int, keys: int, most: int) -> int:
     """As many splits as run at once, if each has enough keys, and no more than `most`."""
     at_once = resident_programs(card, tiles) // programs
-    least_keys = MIN_SPLIT_KEYS // 2 if tiles.rows <= 16 else MIN_SPLIT_KEYS  # one block of the smallest tiles
+    least_keys = MIN_SPLIT_KEYS
+    if tiles.rows <= 16:
+        least_keys = max(tiles.keys, MIN_SPLIT_KEYS // 2)
     splits = max(1, min(at_once, keys // least_keys, most, MAX_SPLITS))
     return splits if keys - keys // splits >= MERGE_COST_KEYS else 1
 

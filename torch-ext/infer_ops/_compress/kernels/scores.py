@@ -5,9 +5,9 @@ import triton.language as tl
 
 from ..._attention.kernels.common import reach
 from ..._attention.kernels.common.logits import soft_cap
-from ..._attention.kernels.common.sequences import find_keys
 from ..._attention.kernels.common.softmax import LOG2_E
 from ..._kv.kernels.pages import Source, load_rows, locate, row_starts
+from ..._kv.kernels.sequences import find_keys
 from ..._runtime.kernels.specs import View
 
 _INTEGERS = ["table_stride", "pages", "width"]

@@ -7,7 +7,7 @@ far. Every block of a row is a program, and none waits for another: the launches
 import triton
 import triton.language as tl
 
-from ..._attention.kernels.common.sequences import find_keys
+from ..._kv.kernels.sequences import find_keys
 
 BLOCK = tl.constexpr(2048)
 DIGITS = tl.constexpr(256)

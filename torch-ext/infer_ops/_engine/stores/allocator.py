@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from ..._kv.formats import PLAIN, KVFormat
 from ..pool import PagePool
 from ..prefixes import PrefixIndex
 from . import memory
@@ -20,20 +21,32 @@ class Addresses:
 class PageAllocator:
     """Groups of layers are known by their numbers, and each has a pool of its own."""
 
-    def __init__(self, layers: list[LayerSpec], device: torch.device, lasting: bool, budget: int | None) -> None:
+    def __init__(
+        self,
+        layers: list[LayerSpec],
+        device: torch.device,
+        lasting: bool,
+        budget: int | None,
+        kv_format: KVFormat = PLAIN,
+    ) -> None:
         """A `lasting` one grows to keep what is cached, up to `budget` bytes. Others reuse cached pages first."""
         self.device = device
         self.lasting = lasting
         self.budget = sys.maxsize if budget is None else budget
         self.page_size = memory.PAGE_SIZE
-        windows = list(dict.fromkeys(layer.window for layer in layers))
-        self.group_of = [windows.index(layer.window) for layer in layers]
-        self.groups = [PageMemory(window, layers, device) for window in windows]
-        self.pools = [PagePool() for _ in windows]
-        self.index = PrefixIndex(len(windows), self.page_size)
+        by_layer = [memory.groups_of(layer, kv_format) for layer in layers]
+        groups = list(dict.fromkeys(group for own in by_layer for group in own))
+        self.groups_of = [[groups.index(group) for group in own] for own in by_layer]  # see `memory.groups_of`
+        writers = {index: layer for index, layer in enumerate(layers) if layer.source is None}
+        self.groups = []
+        for group in groups:
+            members = {index: layer for index, layer in writers.items() if group in by_layer[index]}
+            self.groups.append(PageMemory(group, members, device))
+        self.pools = [PagePool() for _ in groups]
+        self.index = PrefixIndex(len(groups), self.page_size)
         self.addresses = Addresses()
         self.device_limit: int | None = None  # the bytes that the device allows. It is asked only when needed
-        self._copies: list[dict[int, int]] = [{} for _ in windows]  # from each target page to its source
+        self._copies: list[dict[int, int]] = [{} for _ in groups]  # from each target page to its source
 
     @property
     def device_bytes(self) -> int:
@@ -95,6 +108,9 @@ class PageAllocator:
         return page
 
     def drop(self, number: int, page: int) -> None:
+        """An open page is not worth caching: it is large, and computing its tokens again takes little time."""
+        if self.groups[number].is_open and self.pools[number].references[page] == 1:
+            self.index.unlink(number, page)
         self.pools[number].drop(page, is_indexed=page in self.index.owners[number])
 
     def copy_later(self, number: int, source: int, target: int) -> None:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kv.formats import Heads
+
 if TYPE_CHECKING:  # it needs NumPy, which loading the package must not
     from ..step import Step
 
@@ -21,10 +23,8 @@ class LayerSpec(NamedTuple):
     source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
 
     @property
-    def token_bytes(self) -> int:
-        if self.source is not None:
-            return 0
-        return self.kv_heads * (self.k_dim + self.v_dim) * self.dtype.itemsize
+    def heads(self) -> Heads:
+        return Heads(self.kv_heads, self.k_dim, self.v_dim, self.dtype)
 
 
 class Scoring(NamedTuple):

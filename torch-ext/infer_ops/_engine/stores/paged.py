@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kv.formats import PLAIN, KVFormat, Scales
 from ..._runtime.sizes import ceil_div
+from ...kv_cache import write_kv
 from ..prefixes import NO_PAGE, Node
 from ..request import Request
 from ..sharing import page_keys
 from ..step import Step
-from . import paged_attend
+from . import archive, paged_attend
 from .allocator import PageAllocator
 from .base import Destination, LayerSpec, Scoring, Store
 
@@ -23,11 +25,18 @@ QUESTION_TOKENS = 1024  # a lasting store keeps so many more in sliding windows,
 
 class PagedStore(Store):
     def __init__(
-        self, layers: list[LayerSpec], device: torch.device, lasting: bool = False, budget: int | None = None
+        self,
+        layers: list[LayerSpec],
+        device: torch.device,
+        lasting: bool = False,
+        budget: int | None = None,
+        kv_format: KVFormat = PLAIN,
     ) -> None:
         """A `lasting` store keeps what it has computed for later calls, up to `budget` bytes."""
         self.layers = layers
-        self.pages = PageAllocator(layers, device, lasting, budget)
+        self.pages = PageAllocator(layers, device, lasting, budget, kv_format)
+        self.format = kv_format
+        self.scales: list[Scales | None] = [None if kv_format.has_scales else Scales() for _ in layers]
         self.page_size = self.pages.page_size
         self.windows = [group.window for group in self.pages.groups]
         self.rewind_tokens = 0  # how far a request may be taken back
@@ -42,8 +51,9 @@ class PagedStore(Store):
         return self.device_bytes if self.pages.lasting else self._needed_bytes
 
     @property
-    def addresses(self) -> object:
-        return self.pages.addresses
+    def addresses(self) -> object | None:
+        """Choosing the scales syncs, so that step cannot be captured."""
+        return None if self.scales[-1] is None else self.pages.addresses
 
     def expect(self, requests: list[Request], shared: list[int], most_rows: int) -> None:
         """Grows the pools once for a whole call, as far as the device allows. `shared` tokens need no new pages."""
@@ -120,23 +130,56 @@ class PagedStore(Store):
         request.pages = []
         request.computed = 0
 
+    def export(self, most_bytes: int | None = None) -> dict[str, Tensor]:
+        tensors = archive.export(self.pages, most_bytes)
+        if self.format.has_scales and None not in self.scales:
+            tensors["scales"] = torch.tensor(self.scales, dtype=torch.float32, device="cpu")
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        archive.restore(self.pages, tensors)
+        if "scales" in tensors:
+            self.scales = [Scales(*pair) for pair in tensors["scales"].tolist()]
+
     def destination(self, layer: int, step: Step) -> Destination | None:
-        if self.layers[layer].source is not None:
+        """The caller's write takes no scales."""
+        if self.layers[layer].source is not None or self.scales[layer] != Scales():
             return None
-        number = self.pages.group_of[layer]
-        k_cache, v_cache = self.pages.groups[number].tensors[layer]
-        return Destination(k_cache, v_cache, step.tensors[f"slots{number}"])
+        return self._destination(layer, step)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, step: Step, scoring: Scoring, module: Any) -> Tensor:
         spec = self.layers[layer]
-        number = self.pages.group_of[layer]
-        pages = self.pages.groups[number].tensors[layer if spec.source is None else spec.source]
-        table = step.tensors[f"table{number}"]
-        if spec.window is not None and "cu_seqlens" in step.tensors:
-            return paged_attend.over_window_and_chunk(q, k, v, pages, table, step.tensors, spec.window, scoring)
+        owner = layer if spec.source is None else spec.source
+        numbers = self.pages.groups_of[layer]
+        pools = [self.pages.groups[number].tensors[owner] for number in numbers]
+        tables = [step.tensors[f"table{number}"] for number in numbers]
+        k_cache, v_cache = pools[-1]
+        pages = paged_attend.Pages(k_cache, v_cache, tables[0], self._write_scaled(layer, k, v, step))
+        is_prefill = "cu_seqlens" in step.tensors
+        if len(numbers) > 1:
+            pages = pages._replace(sealed=pools[0][0], open_table=tables[1])
+            if spec.source is None:
+                paged_attend.seal(k, v, pages, step.tensors)
+        if is_prefill and (spec.window is not None or pages.sealed is not None):
+            return paged_attend.over_pages_and_chunk(q, k, v, pages, step.tensors, spec.window, scoring)
         if spec.window is None and "run_table" in step.tensors:
             return paged_attend.over_shared_prefixes(q, pages, step.tensors, scoring)
-        return paged_attend.over_pages(q, pages, table, step.tensors, spec.window, scoring)
+        return paged_attend.over_pages(q, pages, step.tensors, spec.window, scoring)
+
+    def _destination(self, layer: int, step: Step) -> Destination:
+        number = self.pages.groups_of[layer][-1]
+        k_cache, v_cache = self.pages.groups[number].tensors[layer]
+        return Destination(k_cache, v_cache, step.tensors[f"slots{number}"])
+
+    def _write_scaled(self, layer: int, k: Tensor, v: Tensor, step: Step) -> Scales:
+        """Writes the tokens, if `destination` did not let the caller do so. Returns the layer's scales."""
+        source = self.layers[layer].source
+        is_written = source is not None or self.scales[layer] == Scales()
+        scales = self.scales[layer if source is None else source] or self.format.choose_scales(k, v)
+        self.scales[layer] = scales
+        if not is_written:
+            write_kv(k, v, *self._destination(layer, step), k_scale=scales.k, v_scale=scales.v)
+        return scales
 
     def _pages_needed(self, request: Request, shared: int, window: int | None) -> int:
         total = request.prompt_length + min(request.max_new_tokens, FIRST_ROOM)
@@ -144,11 +187,13 @@ class PagedStore(Store):
         if window is None:
             return own
         windows = 1 + len(set(request.branch_points))
-        return min(own, windows * (ceil_div(window, self.page_size) + 1) + ceil_div(self._margin, self.page_size))
+        return min(
+            own, windows * (ceil_div(window, self.page_size) + 1) + ceil_div(self._margin(window), self.page_size)
+        )
 
-    @property
-    def _margin(self) -> int:
-        return QUESTION_TOKENS if self.pages.lasting else 0
+    def _margin(self, window: int) -> int:
+        """A window of one token, as open pages have, needs no earlier ones to go on from the start of a page."""
+        return QUESTION_TOKENS if self.pages.lasting and window > 1 else 0
 
     def _first_visible(self, index: int, window: int | None) -> int:
         """The first page that the token at this index sees."""
@@ -189,7 +234,7 @@ class PagedStore(Store):
             return True
         if request.new_count:
             return False
-        if place >= self._first_visible(request.prompt_length - self._margin - 1, window):
+        if place >= self._first_visible(request.prompt_length - self._margin(window) - 1, window):
             return True
         return any(
             self._first_visible(point, window) <= place <= point // self.page_size for point in request.branch_points

@@ -26,7 +26,7 @@ def for_decode(store: PagedStore, works: list[Work], rows: int, width: int, tabl
         slots = np.full((rows, width), -1, np.int64)
         slots[:count] = _slots(table, np.arange(count)[:, None], starts[:, None] + np.arange(width), store.page_size)
         arrays |= {f"table{group}": table, f"slots{group}": slots}
-        if window is None and count > 1:
+        if window is None and count > 1 and not store.pages.groups[group].format.seals:
             arrays |= _shared_prefixes(table, starts, kv_lens, width, store.page_size)
     return arrays
 

@@ -7,8 +7,8 @@ Sections alternate in direction, which keeps neighbouring items alike and ends o
 
 from typing import Any, NamedTuple
 
+from ...._kv.kernels.sequences import find_keys, find_queries
 from ..common import reach
-from ..common.sequences import find_keys, find_queries
 from .versions import gl, jit
 
 

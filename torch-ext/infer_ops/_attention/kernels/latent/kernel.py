@@ -7,10 +7,10 @@ keys, and then sums half of the columns. Tiles, splits and their results are tho
 from typing import Any, NamedTuple
 
 from ...._kv.kernels.pages import Source, locate, row_starts
+from ...._kv.kernels.sequences import find_keys, split_keys
 from ...._runtime.kernels.specs import View
 from ..balance import find_tile
 from ..common import reach, segments
-from ..common.sequences import find_keys, split_keys
 from ..common.softmax import FLOOR, LOG2_E, finish, invariant_total
 from ..hopper import rings
 from ..hopper.blocks import ROWS, for_values

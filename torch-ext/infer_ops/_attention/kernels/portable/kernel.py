@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
+from ...._kv.kernels import sequences
 from ...._kv.kernels.pages import Source, load_rows, row_starts
 from ...._runtime.kernels.bits import depth
 from ...._runtime.kernels.specs import View
 from .. import balance
-from ..common import reach, segments, sequences, softmax
+from ..common import reach, segments, softmax
 from ..common.logits import MAX_TREE_TOKENS, Rows, Rules
 from ..common.softmax import LOG2_E, State
 from .sweep import Queries, narrowed, sweep

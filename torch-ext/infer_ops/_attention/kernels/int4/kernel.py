@@ -1,0 +1,150 @@
+"""Attention over a 4-bit cache. A query reads its own page from the open pages, and all earlier ones sealed."""
+
+import triton
+import triton.language as tl
+
+from ...._kv.kernels.int4 import PAGE
+from ...._kv.kernels.pages import row_starts
+from ...._kv.kernels.sequences import read_length
+from ...._runtime.kernels.specs import View
+from .. import balance
+from ..common import reach, segments, softmax
+from ..common.softmax import LOG2_E
+from .sweep import Rows, Scales, over_open, over_sealed
+
+OPEN_COST = tl.constexpr(4)  # an exact key takes as long as this many sealed ones
+_INTEGERS = [
+    "splits",
+    "batch",
+    "tokens",
+    "capacity",
+    "table_stride",
+    "pages",
+    "open_stride",
+    "open_width",
+    "open_pages",
+    "left",
+    "right",
+]
+_POINTERS = ["lse", "kv_lens", "page_table", "open_table", "key_ranges", "sinks"]
+
+
+@triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
+def attend(
+    q: View,
+    out: View,
+    lse: tl.tensor | None,
+    sealed: tl.tensor,
+    open_k: View,
+    open_v: View,
+    split_out: tl.tensor,  # these four are as in the portable kernel
+    split_lse: tl.tensor,
+    splits: tl.tensor,
+    plan: tl.tensor | None,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    kv_lens: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    pages: tl.tensor,
+    open_table: tl.tensor,
+    open_stride: tl.tensor,
+    open_width: tl.tensor,
+    open_pages: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    key_ranges: tl.tensor | None,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    sinks: tl.tensor | None,
+    SPEC: tl.constexpr,
+) -> None:
+    """One program for each tile of rows, split of the keys, and KV head. The last split has the open pages."""
+    ROWS: tl.constexpr = SPEC.rows
+    GROUP: tl.constexpr = SPEC.group
+    KV_HEADS: tl.constexpr = SPEC.kv_heads
+    LAYOUT: tl.constexpr = SPEC.layout
+    V_BLOCK: tl.constexpr = SPEC.v_block
+    if SPEC.dependent_launch:
+        tl.extra.cuda.gdc_wait()  # first, since the merge reads the plan as soon as it starts
+        tl.extra.cuda.gdc_launch_dependents()
+    program = tl.program_id(0)
+    kv_head = program % KV_HEADS
+    slot = (tl.num_programs(0) - 1 - program) // (KV_HEADS * splits)
+    sequence, _, q_count, tile, split, splits = balance.find_tile(
+        slot, program // KV_HEADS % splits, splits, plan, None, batch, tokens, GROUP, ROWS
+    )
+    if tile * ROWS >= q_count * GROUP:
+        return
+
+    length = read_length(kv_lens + sequence, capacity)
+    row = tile * ROWS + tl.arange(0, ROWS)
+    token = row // GROUP
+    head = kv_head * GROUP + row % GROUP
+    valid = token < q_count
+    position = length - q_count + token
+    first = tl.maximum(reach.first_key(position, left), 0)
+    end = tl.minimum(reach.last_key(position, right) + 1, length)
+    if key_ranges is not None:
+        own_ranges = key_ranges + 2 * (sequence * tokens + token)
+        first = tl.maximum(first, reach.clamp(tl.load(own_ranges, valid, 0)))
+        end = tl.minimum(end, reach.clamp(tl.load(own_ranges + 1, valid, 0)))
+    open_from = tl.maximum(position, 0) // PAGE * PAGE
+    rows = Rows(row_starts(q, sequence, token, head), valid, first, end, open_from)
+    scales = Scales(scale * LOG2_E, softcap * LOG2_E)
+
+    sealed_low, sealed_high, _, _ = reach.bounds(first, tl.minimum(end, open_from), valid)
+    open_low, open_high, _, _ = reach.bounds(tl.maximum(first, open_from), end, valid)
+    first_block = sealed_low // SPEC.keys
+    blocks = tl.maximum(tl.cdiv(sealed_high, SPEC.keys) - first_block, 0)
+    work = blocks + tl.maximum(open_high - open_low, 0) * OPEN_COST // SPEC.keys
+    own_first = first_block + split * work // splits
+    own_end = first_block + tl.minimum((split + 1) * work // splits, blocks)
+
+    head_start = sealed + kv_head * LAYOUT.words
+    table = page_table + sequence.to(tl.int64) * table_stride
+    acc, peak, total = over_sealed(rows, scales, head_start, table, pages, own_first, own_end, SPEC)
+    open_table += sequence.to(tl.int64) * open_stride
+    open_high = tl.where(split == splits - 1, open_high, 0)
+    acc, peak, total = over_open(
+        acc,
+        peak,
+        total,
+        rows,
+        scales,
+        open_k,
+        open_v,
+        kv_head,
+        open_table,
+        open_width,
+        open_pages,
+        open_low,
+        open_high,
+        SPEC,
+    )
+
+    decay = 1.0
+    if sinks is not None:
+        sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+        peak, total, decay, _ = segments.shares(peak, total, sink, 1.0)
+    normaliser, row_lse = softmax.finish(peak, total)
+    normaliser *= decay
+
+    flat_row = (sequence * tokens + token).to(tl.int64) * (KV_HEADS * GROUP) + head
+    place = flat_row * splits + split
+    if plan is not None:
+        place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
+    word = tl.arange(0, V_BLOCK)[:, None]
+    for quarter in tl.static_range(4):
+        channel = quarter * LAYOUT.v_words + word
+        inside = valid[None, :] & (word < LAYOUT.v_words) & (channel < LAYOUT.v_dim)
+        result = acc[quarter] * normaliser[None, :]
+        if splits > 1:
+            tl.store(split_out + place[None, :] * LAYOUT.v_dim + channel, result, inside)
+        else:
+            tl.store(row_starts(out, sequence, token, head)[None, :] + channel, result, inside)
+    if splits > 1:
+        tl.store(split_lse + place, row_lse, valid)
+    elif lse is not None:
+        tl.store(lse + flat_row, row_lse, valid)
