@@ -79,6 +79,7 @@ class Layer:
             offloaded = functools.partial(self._offloaded, place)
             ours[f"infer-ops, {place}"] = offloaded
             ours[f"infer-ops, {place}, budget of 256 MiB"] = functools.partial(offloaded, budget=SMALL_BUDGET)
+            ours[f"`chunked_prefill_causal`, {place}, chunks of 8k"] = functools.partial(self._chunked, place)
             if importlib.util.find_spec("flashinfer"):
                 peers[f"FlashInfer loop, {place}"] = functools.partial(self._chunk_loop, place)
         return Workload(name, ours, peers, functools.partial(check_rows, q=self.q, k=self.k, v=self.v))
@@ -94,6 +95,10 @@ class Layer:
     def _offloaded(self, place: str, ops: Any, **options: int) -> Call:
         k, v = self.on_host[place]
         return lambda: ops.offloaded_attention(self.q, k, v, causal=True, **options)
+
+    def _chunked(self, place: str, ops: Any) -> Call:
+        k, v = self.on_host[place]
+        return lambda: ops.chunked_prefill_causal(self.q, k, v, 8192, 8192)
 
     def _chunk_loop(self, place: str) -> Call:
         k, v = self.on_host[place]

@@ -180,8 +180,8 @@ def int4(ops):
         ops.int4.attention(
             empty(9, tokens, 2 * group, dim, dtype=dtype), cache, index(9, 999), index(9, 2), index(9), **options
         )
-    cache = ops.int4.allocate(3, 2, 1, 576, v_head_dim=512, dtype=FP32)
-    ops.int4.attention(empty(1, 16, 576, dtype=FP32), cache, index(1, 9), index(1, 2), index(1))
+    cache = ops.int4.allocate(3, 2, 1, 576, v_head_dim=512)
+    ops.int4.attention(empty(1, 16, 576), cache, index(1, 9), index(1, 2), index(1))
     cache, k = ops.int4.allocate(3, 2, 8, 128), empty(600, 8, 128)
     ops.int4.attention(k, cache, index(1, 999), index(1, 2), index(1), k=k, v=k, cu_seqlens_q=index(2))
     ops.attention(k, k.to(E4M3), k.to(E4M3), k_scale=empty(8), causal=True)

@@ -170,7 +170,7 @@ def test_extend_reads_the_pool_and_then_the_fresh_keys(ops, window):
 @pytest.mark.parametrize("layout", ["packed", "padded", "paged"])
 def test_fp8_is_expanded(ops, monkeypatch, layout, scratch_pages):
     layouts = importlib.import_module(f"{ops.__name__}._attention.layouts")
-    tuning = functools.partial(layouts.Tuning, expand_bytes=scratch_pages * 2**17, scratch_bytes=2**19)
+    tuning = functools.partial(layouts.Tuning, expand_bytes=scratch_pages * 2**17)
     monkeypatch.setattr(layouts, "Tuning", tuning)
     batch = Batch(GPU, [(900, 1300), (700, 700), (0, 40), (600, 513)], (4, 2), (128, 128), kv_dtype=torch.float8_e4m3fn)
     options = {"k_scale": torch.tensor([0.5, 2.0], device=GPU), "v_scale": 4.0, "sinks": batch.randn(4)}

@@ -14,6 +14,8 @@ from ._kv.formats import int4
 from ._kv.seal import SEAL, SealCall
 from ._runtime import checks as check
 
+__all__ = ["Cache", "allocate", "attention", "read", "write"]
+
 PAGE_SIZE = int4.PAGE
 MAX_DECODE_TOKENS = 64
 OPEN_PAGES = 2  # of a sequence: the page that is being filled, and the one before it

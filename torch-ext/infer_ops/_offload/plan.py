@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     keys: int  # of each, in a chunk
     unit: int  # blocks are multiples of it where they can be
     scratch_bytes: int  # for split KV
+    expand_bytes: int = 0  # for a chunk of fp8 keys in 16 bits
 
 
 def query_bytes(heads: int, v_dim: int) -> int:
@@ -78,6 +79,19 @@ def choose(
     rows = group * max(min(groups, rows // group), 1)
     unit = wave if queries % wave == 0 else TILE
     return Plan(rows, queries, keys, unit, scratch_bytes)
+
+
+def kept_keys(budget: int, plan: Plan, per_query: int, per_key: int) -> int:
+    """How many of the first keys stay on the device for later blocks.
+
+    A short block would wait for its copies. Then they get as much memory as its partial results, if that is free.
+    """
+    if plan.queries >= LONG_BLOCK:
+        return 0
+    partial_bytes = plan.rows * plan.queries * per_query
+    used = partial_bytes + BUFFERS * plan.rows * plan.keys * per_key + plan.scratch_bytes + SLACK_BYTES + 2**24
+    keys = min(partial_bytes, budget - used) // (plan.rows * per_key)
+    return keys if keys >= plan.keys else 0
 
 
 def growth(queries: int, flops_per_byte: int, is_direct: bool) -> int | None:

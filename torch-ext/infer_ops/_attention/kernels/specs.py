@@ -75,6 +75,7 @@ class Int4Spec(Constant):
     layout: Int4Layout
     rows: int
     keys: int = field()  # in a block, which lies within one page
+    open_keys: int  # the same for exact keys
     k_block: int  # a power of two that covers a quarter of the channels
     v_block: int
     stages: int

@@ -54,7 +54,7 @@ def fits(call: AttentionCall, card: Card) -> bool:
         and kv.capacity > 0
         and queries.total_tokens >= LEAST_QUERIES * queries.batch
         and queries.total_tokens * pieces.sequences >= LEAST_QUERIES_AT_ONCE * queries.batch
-        and (pieces.columns == pieces.width or call.tuning.expand_bytes >= call.tuning.scratch_bytes)
+        and call.tuning.expand_bytes > 0
         and hopper.is_available()
     )
 

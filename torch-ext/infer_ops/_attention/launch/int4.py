@@ -76,6 +76,7 @@ def attend(call: AttentionCall, card: Card) -> None:
         layout=int4.layout(queries.dim, kv.v_dim),
         rows=tiles.rows,
         keys=tiles.keys,
+        open_keys=32 if tiles.v_block * queries.q.element_size() <= 512 else 16,
         k_block=tiles.qk_main // 4,
         v_block=tiles.v_block // 4,
         stages=1 + 2 * tiles.lookahead,  # loading page numbers is a level of its own in the pipeline

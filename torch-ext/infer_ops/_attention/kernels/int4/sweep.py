@@ -11,13 +11,13 @@ import triton.language as tl
 
 from ...._kv.kernels import int4
 from ...._kv.kernels.int4 import KEY_STEP_UNIT, KEY_UNIT, PAGE, VALUE_UNIT
-from ...._kv.kernels.pages import row_starts
+from ...._kv.kernels.pages import load_rows, row_starts
 from ...._kv.kernels.seal import find_page
 from ...._runtime.kernels.specs import View
 from ..common.logits import soft_cap
 from ..common.softmax import FLOOR
 
-OPEN_KEYS = tl.constexpr(32)  # in a block
+OPEN_CHANNELS = tl.constexpr(64)  # of the exact keys, in one product
 
 
 class Rows(NamedTuple):
@@ -186,6 +186,7 @@ def over_open(
     """Goes on from `over_sealed`, with the exact keys `low .. high - 1`."""
     LAYOUT: tl.constexpr = SPEC.layout
     DTYPE: tl.constexpr = tl.float32 if SPEC.upcast else k.base.dtype.element_ty
+    OPEN_KEYS: tl.constexpr = SPEC.open_keys
     first = tl.maximum(rows.first, rows.open_from)
     first_start = low // OPEN_KEYS * OPEN_KEYS
     for block in tl.range(tl.cdiv(tl.maximum(high - first_start, 0), OPEN_KEYS), num_stages=1):
@@ -195,12 +196,12 @@ def over_open(
         readable = in_pool & (key >= low) & (key < high)
         k_rows = row_starts(k, page, key % PAGE, kv_head)
         v_rows = row_starts(v, page, key % PAGE, kv_head)
-        q = _load_quarters(rows.starts, rows.valid, LAYOUT.k_words, LAYOUT.k_dim, SPEC.k_block)
-        keys = _load_quarters(k_rows, readable, LAYOUT.k_words, LAYOUT.k_dim, SPEC.k_block)
         values = _load_quarters(v_rows, readable, LAYOUT.v_words, LAYOUT.v_dim, SPEC.v_block)
         products = tl.zeros([OPEN_KEYS, peak.shape[0]], tl.float32)
-        for quarter in tl.static_range(4):
-            products = _dot(tl.trans(keys[quarter]), q[quarter], products, DTYPE)
+        for channel in tl.range(0, LAYOUT.k_dim, OPEN_CHANNELS, num_stages=1, loop_unroll_factor=2):
+            q = load_rows(rows.starts, rows.valid, channel, OPEN_CHANNELS, LAYOUT.k_dim, False, None, DTYPE)
+            keys = load_rows(k_rows, readable, channel, OPEN_CHANNELS, LAYOUT.k_dim, False, None, DTYPE)
+            products = _dot(keys, tl.trans(q), products, DTYPE)
 
         logits = products * scales.scale
         if SPEC.softcap:
