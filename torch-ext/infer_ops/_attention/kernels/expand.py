@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..._kv.kernels import int4
-from ..._kv.kernels.int4 import PAGE, VALUE_UNIT
+from ..._kv.kernels.int4 import PAGE
 from ..._kv.kernels.pages import Source, load_rows, locate, row_starts
 from ..._kv.kernels.seal import find_page
 from ..._kv.kernels.sequences import find_keys, read_length
@@ -60,18 +60,18 @@ def _decode_page(
         words = tl.load(page + token * LAYOUT.k_words + word, in_pool & is_word, 0)
         for quarter in tl.static_range(4):
             channel = quarter * LAYOUT.k_words + word
-            k = int4.decode_keys(page, words, word, in_pool & is_word, quarter, LAYOUT) * k_scale
+            k_step, k_low = int4.load_grid(page, channel, in_pool & is_word, LAYOUT.k_steps, LAYOUT.k_lows)
+            k = int4.to_float(words, k_step, k_low, quarter) * k_scale
             _store(k_rows[:, None] + channel, k, is_word & (channel < LAYOUT.k_dim))
 
-    step = tl.load(int4.part(page, LAYOUT.v_steps, tl.float16) + token, in_pool, 0.0).to(tl.float32)
-    low = tl.load(int4.part(page, LAYOUT.v_lows, tl.float16) + token, in_pool, 0.0).to(tl.float32)
+    v_step, v_low = int4.load_grid(page, token, in_pool, LAYOUT.v_steps, LAYOUT.v_lows)
     for first in range(0, LAYOUT.v_words, WORDS):
         word = first + tl.arange(0, WORDS)[None, :]
         is_word = word < LAYOUT.v_words
         words = tl.load(page + LAYOUT.v_codes + word * PAGE + token, in_pool & is_word, 0)
         for quarter in tl.static_range(4):
             channel = quarter * LAYOUT.v_words + word
-            v = (int4.codes(words, quarter) * step + low) * (1 / VALUE_UNIT) * v_scale
+            v = int4.to_float(words, v_step, v_low, quarter) * v_scale
             _store(v_rows[:, None] + channel, v, is_word & (channel < LAYOUT.v_dim))
 
 

@@ -79,7 +79,7 @@ class Int4Spec(Constant):
     k_block: int  # a power of two that covers a quarter of the channels
     v_block: int
     stages: int
-    subnormal: bool  # see `int4.unpack`
+    subnormal: bool  # see `int4.to_half`
     upcast: bool
     softcap: bool
     dependent_launch: bool

@@ -36,11 +36,8 @@ def choose_tiles(card: Card, rows_per_sequence: int, k_dim: int, v_dim: int) -> 
     most_rows = 32 if width <= 32 else 16
     rows = min(max(power_of_two(rows_per_sequence), least_rows), most_rows)
     keys = min(max(4096 // width, 32), int4.PAGE)
-    if rows > 16:
-        keys //= 2
     block_bytes = 2 * keys * (k_block + v_block) + 16 * k_block + 4 * keys
-    lookahead = 2 if card.arch and 4 * block_bytes <= card.shared_bytes else 1
-    shared_bytes = lookahead * block_bytes + 2 * rows * (keys + 4 * k_block) + 2048
+    shared_bytes = block_bytes + 2 * rows * (keys + 4 * k_block) + 2048
     return Tiles(
         rows=rows,
         keys=keys,
@@ -49,7 +46,7 @@ def choose_tiles(card: Card, rows_per_sequence: int, k_dim: int, v_dim: int) -> 
         v_block=4 * v_block,
         warps=WARPS,
         registers=None,
-        lookahead=lookahead,
+        lookahead=1,
         interior=False,
         shared_bytes=shared_bytes,
         per_core=PER_CORE,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.sizes import ceil_div
-from ..kernels.specs import INT4_KEY_STEP_UNIT, INT4_KEY_UNIT, INT4_PAGE, INT4_TOP_CODE, INT4_VALUE_UNIT, Int4Layout
+from ..kernels.specs import INT4_LEAST_SCALE, INT4_PAGE, INT4_STEP_UNIT, INT4_TOP_CODE, INT4_UNIT, Int4Layout
 from .base import Heads, KVFormat, Scales
 
 PAGE = INT4_PAGE
@@ -59,13 +59,13 @@ def encode(k: Tensor, v: Tensor, stable: bool = False) -> Tensor:
     sealing such keys again, among others, adds no error unless it needs a larger step.
     """
     own = layout(k.shape[3], v.shape[3])
-    k, k_scale = _normalise(k, INT4_KEY_UNIT)
-    v, v_scale = _normalise(v, INT4_VALUE_UNIT)
+    k, k_scale = _normalise(k)
+    v, v_scale = _normalise(v)
     if stable:
         k_low, k_step = _stable_grid(k.amin(2, keepdim=True), k.amax(2, keepdim=True))
     else:
-        k_low, k_step = _grid(k.amin(2, keepdim=True), k.amax(2, keepdim=True), INT4_KEY_STEP_UNIT)
-    v_low, v_step = _grid(v.amin(3, keepdim=True), v.amax(3, keepdim=True), 1.0)
+        k_low, k_step = _grid(k.amin(2, keepdim=True), k.amax(2, keepdim=True))
+    v_low, v_step = _grid(v.amin(3, keepdim=True), v.amax(3, keepdim=True))
 
     scales = k.new_zeros(*k.shape[:2], SCALE_WORDS // 2)
     scales[..., 0] = k_scale
@@ -73,9 +73,9 @@ def encode(k: Tensor, v: Tensor, stable: bool = False) -> Tensor:
     parts = [
         _pack(_codes(k, k_low, k_step), own.k_words),
         _pack(_codes(v, v_low, v_step), own.v_words).mT,
-        _pad(k_step * INT4_KEY_STEP_UNIT, own.k_words).half(),
+        _pad(k_step * INT4_STEP_UNIT, own.k_words).half(),
         _pad(k_low, own.k_words).half(),
-        v_step.half(),
+        (v_step * INT4_STEP_UNIT).half(),
         v_low.half(),
         scales,
     ]
@@ -91,20 +91,20 @@ def decode(sealed: Tensor, k_dim: int, v_dim: int) -> tuple[Tensor, Tensor]:
     scales = scales.view(torch.float32)[..., None, None]
 
     k_codes = _unpack(k_words.unflatten(2, (PAGE, own.k_words)))
-    k = k_codes * (k_step[:, :, None] / INT4_KEY_STEP_UNIT) + k_low[:, :, None]
-    k = k / INT4_KEY_UNIT * scales[:, :, 0]
+    k = k_codes * (k_step[:, :, None] / INT4_STEP_UNIT) + k_low[:, :, None]
+    k = k / INT4_UNIT * scales[:, :, 0]
     v_codes = _unpack(v_words.unflatten(2, (own.v_words, PAGE)).mT)
-    v = v_codes * v_step[..., None] + v_low[..., None]
-    v = v / INT4_VALUE_UNIT * scales[:, :, 1]
+    v = v_codes * (v_step[..., None] / INT4_STEP_UNIT) + v_low[..., None]
+    v = v / INT4_UNIT * scales[:, :, 1]
     return k[..., :k_dim].transpose(1, 2), v[..., :v_dim].transpose(1, 2)
 
 
-def _normalise(pages: Tensor, unit: float) -> tuple[Tensor, Tensor]:
-    """`[n, Hkv, PAGE, D]` of at most `unit` in size, and each one's scale. That is NaN if a number is not finite."""
+def _normalise(pages: Tensor) -> tuple[Tensor, Tensor]:
+    """`[n, Hkv, PAGE, D]` of at most `INT4_UNIT` in size, and each one's scale. That is NaN if a number is not finite."""
     pages = pages.transpose(1, 2).float()
     largest = pages.abs().amax((2, 3))
-    scale = 2 * _round_down(largest.nan_to_num(0).clamp(2.0**-100, 2.0**125))
-    normalised = pages.nan_to_num(0, 0, 0) / scale[..., None, None] * unit
+    scale = 2 * _round_down(largest.nan_to_num(0).clamp(INT4_LEAST_SCALE, 2.0**125))
+    normalised = pages.nan_to_num(0, 0, 0) / scale[..., None, None] * INT4_UNIT
     return normalised, scale.where(largest.isfinite(), torch.nan)
 
 
@@ -113,16 +113,16 @@ def _round_down(size: Tensor) -> Tensor:
     return (size.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
 
 
-def _grid(least: Tensor, most: Tensor, step_unit: float) -> tuple[Tensor, Tensor]:
+def _grid(least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
     """The low and the step, rounded as they will be stored."""
     low = least.half().float()
-    step = (most - low).clamp_min(0) * (step_unit / INT4_TOP_CODE)
-    return low, step.half().float() / step_unit
+    step = (most - low).clamp_min(0) * (INT4_STEP_UNIT / INT4_TOP_CODE)
+    return low, step.half().float() / INT4_STEP_UNIT
 
 
 def _stable_grid(least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
     # fp16 must hold the low exactly, so it is at most 1,024 steps.
-    finest = (torch.maximum(-least, most) * 2.0**-10).clamp_min(1 / INT4_KEY_STEP_UNIT)
+    finest = (torch.maximum(-least, most) * 2.0**-10).clamp_min(1 / INT4_STEP_UNIT)
     step = _round_down(torch.maximum((most - least) * 0.125, 2 * finest))
     step = step.where(most - least <= INT4_TOP_CODE * step, 2 * step)
     return (least / step + 0.5).floor() * step, step

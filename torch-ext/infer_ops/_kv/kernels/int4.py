@@ -7,9 +7,9 @@ from . import specs
 
 PAGE = tl.constexpr(specs.INT4_PAGE)
 TOP_CODE = tl.constexpr(specs.INT4_TOP_CODE)
-KEY_UNIT = tl.constexpr(specs.INT4_KEY_UNIT)
-KEY_STEP_UNIT = tl.constexpr(specs.INT4_KEY_STEP_UNIT)
-VALUE_UNIT = tl.constexpr(specs.INT4_VALUE_UNIT)
+UNIT = tl.constexpr(specs.INT4_UNIT)
+STEP_UNIT = tl.constexpr(specs.INT4_STEP_UNIT)
+LEAST_SCALE = tl.constexpr(specs.INT4_LEAST_SCALE)
 
 
 @triton.jit
@@ -19,16 +19,25 @@ def part(page: tl.tensor, START: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def codes(words: tl.tensor, QUARTER: tl.constexpr) -> tl.tensor:
-    return (words >> (4 * QUARTER)) & TOP_CODE
+def load_grid(
+    page: tl.tensor, index: tl.tensor, readable: tl.tensor, STEPS: tl.constexpr, LOWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The steps and the lows of some channels of the keys, or of some tokens of the values."""
+    step = tl.load(part(page, STEPS, tl.float16) + index, readable, 0.0)
+    return step, tl.load(part(page, LOWS, tl.float16) + index, readable, 0.0)
+
+
+@triton.jit
+def to_float(words: tl.tensor, step: tl.tensor, low: tl.tensor, QUARTER: tl.constexpr) -> tl.tensor:
+    """One quarter's numbers as fp32 multiples of their page's scale."""
+    codes = (words >> (4 * QUARTER)) & TOP_CODE
+    return codes * (step.to(tl.float32) * (1 / (STEP_UNIT * UNIT))) + low.to(tl.float32) * (1 / UNIT)
 
 
 @triton.constexpr_function
-def code_unit(quarter: int, subnormal: bool) -> float:
-    """What `unpack` gives for the code 1."""
-    if not subnormal:
-        return 1.0
-    return 2.0**-20 if quarter % 2 else 2.0**-24
+def half_unit(subnormal: bool) -> float:
+    """What `to_half` gives for a number as large as its page's scale."""
+    return specs.INT4_UNIT if subnormal else 2.0**14
 
 
 @triton.constexpr_function
@@ -38,28 +47,22 @@ def _masking(quarter: int) -> str:
 
 
 @triton.jit
-def unpack(words: tl.tensor, QUARTER: tl.constexpr, SUBNORMAL: tl.constexpr) -> tl.tensor:
-    """One quarter's codes as fp16, times `code_unit`.
+def to_half(
+    words: tl.tensor, step: tl.tensor, low: tl.tensor, QUARTER: tl.constexpr, SUBNORMAL: tl.constexpr
+) -> tl.tensor:
+    """`to_float` as fp16, times `half_unit`.
 
-    A code that is masked where it stands is a subnormal fp16, and NVIDIA's cards compute with those at full speed.
-    So one instruction unpacks two.
+    A code that is masked where it stands is a subnormal fp16, and NVIDIA's cards compute with those at full speed. So
+    one instruction unpacks two codes, and one more gives their numbers.
     """
     if SUBNORMAL:
-        result = tl.inline_asm_elementwise(_masking(QUARTER), "=r,r", [words], tl.float16, is_pure=True, pack=2)
+        codes = tl.inline_asm_elementwise(_masking(QUARTER), "=r,r", [words], tl.float16, is_pure=True, pack=2)
+        if QUARTER % 2:
+            step = (step * (1 / 16)).to(tl.float16)  # these codes stand four bits higher
+        result = codes * step + low
     else:
-        result = codes(words, QUARTER).to(tl.float16)
+        result = (to_float(words, step, low, QUARTER) * half_unit(False)).to(tl.float16)
     return result
-
-
-@triton.jit
-def decode_keys(
-    page: tl.tensor, words: tl.tensor, word: tl.tensor, readable: tl.tensor, QUARTER: tl.constexpr, LAYOUT: tl.constexpr
-) -> tl.tensor:
-    """As fp32. `words` is `[tokens, n]`, and `word [1, n]` holds their indices in a token."""
-    channel = QUARTER * LAYOUT.k_words + word
-    step = tl.load(part(page, LAYOUT.k_steps, tl.float16) + channel, readable, 0.0).to(tl.float32)
-    low = tl.load(part(page, LAYOUT.k_lows, tl.float16) + channel, readable, 0.0).to(tl.float32)
-    return (codes(words, QUARTER) * (step * (1 / KEY_STEP_UNIT)) + low) * (1 / KEY_UNIT)
 
 
 @triton.jit

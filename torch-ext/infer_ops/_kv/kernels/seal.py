@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..._runtime.kernels.specs import View
 from . import int4
-from .int4 import KEY_STEP_UNIT, KEY_UNIT, PAGE, TOP_CODE, VALUE_UNIT
+from .int4 import LEAST_SCALE, PAGE, STEP_UNIT, TOP_CODE, UNIT
 from .pages import row_starts
 from .sequences import find_queries, read_length
 
@@ -60,12 +60,12 @@ def _survey(tokens: Tokens, DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
     token_least = tl.min(least, 1)
     token_most = tl.max(most, 1)
     largest = tl.max(tl.maximum(-token_least, token_most))
-    scale = 2 * _round_down(tl.minimum(tl.maximum(largest, 2.0**-100), 2.0**125))
+    scale = 2 * _round_down(tl.minimum(tl.maximum(largest, LEAST_SCALE), 2.0**125))
     return token_least, token_most, scale, largest < INFINITY
 
 
 @triton.jit
-def _grid(least: tl.tensor, most: tl.tensor, STEP_UNIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _grid(least: tl.tensor, most: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The low and the step, rounded as they will be stored."""
     low = least.to(tl.float16).to(tl.float32)
     step = tl.maximum(most - low, 0.0) * (STEP_UNIT / TOP_CODE)
@@ -74,7 +74,7 @@ def _grid(least: tl.tensor, most: tl.tensor, STEP_UNIT: tl.constexpr) -> tuple[t
 
 @triton.jit
 def _stable_grid(least: tl.tensor, most: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    finest = tl.maximum(tl.maximum(-least, most) * 2.0**-10, 1 / KEY_STEP_UNIT)
+    finest = tl.maximum(tl.maximum(-least, most) * 2.0**-10, 1 / STEP_UNIT)
     step = _round_down(tl.maximum((most - least) * 0.125, 2 * finest))
     step = tl.where(most - least <= TOP_CODE * step, step, 2 * step)
     return tl.floor(tl.div_rn(least, step) + 0.5) * step, step
@@ -98,15 +98,15 @@ def _seal_keys(page: tl.tensor, tokens: Tokens, LAYOUT: tl.constexpr, STABLE: tl
         for quarter in tl.static_range(4):
             channel = quarter * WORDS + word
             wanted = (word < WORDS) & (channel < LAYOUT.k_dim)
-            block = _load(tokens, channel, wanted & is_finite) * factor * KEY_UNIT
+            block = _load(tokens, channel, wanted & is_finite) * factor * UNIT
             least = tl.min(block, 0, keep_dims=True)
             most = tl.max(block, 0, keep_dims=True)
             if STABLE:
                 low, step = _stable_grid(least, most)
             else:
-                low, step = _grid(least, most, KEY_STEP_UNIT)
+                low, step = _grid(least, most)
             packed |= _codes(block, low, step, wanted) << (4 * quarter)
-            stored_step = tl.where(wanted, step * KEY_STEP_UNIT, 0.0)
+            stored_step = tl.where(wanted, step * STEP_UNIT, 0.0)
             tl.store(int4.part(page, LAYOUT.k_steps, tl.float16) + channel, stored_step, word < WORDS)
             tl.store(int4.part(page, LAYOUT.k_lows, tl.float16) + channel, low, word < WORDS)
         tl.store(page + tl.arange(0, PAGE)[:, None] * WORDS + word, packed.to(tl.int16), word < WORDS)
@@ -119,10 +119,10 @@ def _seal_values(page: tl.tensor, tokens: Tokens, LAYOUT: tl.constexpr) -> None:
     least, most, scale, is_finite = _survey(tokens, LAYOUT.v_dim)
     tl.store(int4.part(page, LAYOUT.scales, tl.float32) + 1, tl.where(is_finite, scale, float("nan")))
     factor = tl.div_rn(1.0, scale)
-    least = tl.where(is_finite, least, 0.0) * factor * VALUE_UNIT
-    most = tl.where(is_finite, most, 0.0) * factor * VALUE_UNIT
-    low, step = _grid(least, most, 1.0)
-    tl.store(int4.part(page, LAYOUT.v_steps, tl.float16) + token, step)
+    least = tl.where(is_finite, least, 0.0) * factor * UNIT
+    most = tl.where(is_finite, most, 0.0) * factor * UNIT
+    low, step = _grid(least, most)
+    tl.store(int4.part(page, LAYOUT.v_steps, tl.float16) + token, step * STEP_UNIT)
     tl.store(int4.part(page, LAYOUT.v_lows, tl.float16) + token, low)
     for first in range(0, WORDS, BLOCK):
         word = first + tl.arange(0, BLOCK)[None, :]
@@ -130,7 +130,7 @@ def _seal_values(page: tl.tensor, tokens: Tokens, LAYOUT: tl.constexpr) -> None:
         for quarter in tl.static_range(4):
             channel = quarter * WORDS + word
             wanted = (word < WORDS) & (channel < LAYOUT.v_dim)
-            block = _load(tokens, channel, wanted & is_finite) * factor * VALUE_UNIT
+            block = _load(tokens, channel, wanted & is_finite) * factor * UNIT
             packed |= _codes(block, low[:, None], step[:, None], wanted) << (4 * quarter)
         tl.store(page + LAYOUT.v_codes + word * PAGE + token[:, None], packed.to(tl.int16), word < WORDS)
 

@@ -17,11 +17,10 @@ class Fp8(Constant):
 
 INT4_PAGE = 128  # tokens
 INT4_TOP_CODE = 15
-# Within a page, numbers are stored as multiples of a power of two that is above the largest of them, so that no size
-# overflows fp16. These factors then put them where fp16 has its full precision.
-INT4_KEY_UNIT = 2.0**-7
-INT4_KEY_STEP_UNIT = 2.0**24  # a further factor on keys' steps: see `int4.unpack`
-INT4_VALUE_UNIT = 2.0**14
+# So that no size overflows fp16, a page's numbers are stored as multiples of its scale, a power of two above the largest.
+INT4_LEAST_SCALE = 2.0**-100
+INT4_UNIT = 2.0**-7  # what a number as large as the scale is stored as
+INT4_STEP_UNIT = 2.0**24  # a further factor on steps, since `int4.to_half` reads the code 1 as 2^-24
 
 
 @dataclass(frozen=True)

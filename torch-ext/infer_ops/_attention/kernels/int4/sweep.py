@@ -10,13 +10,15 @@ import triton
 import triton.language as tl
 
 from ...._kv.kernels import int4
-from ...._kv.kernels.int4 import KEY_STEP_UNIT, KEY_UNIT, PAGE, VALUE_UNIT
+from ...._kv.kernels.int4 import LEAST_SCALE, PAGE
 from ...._kv.kernels.pages import load_rows, row_starts
 from ...._kv.kernels.seal import find_page
 from ...._runtime.kernels.specs import View
+from ..common import reach
 from ..common.logits import soft_cap
 from ..common.softmax import FLOOR
 
+SCALE_SPREAD = tl.constexpr(2.0**-40)
 OPEN_CHANNELS = tl.constexpr(64)  # of the exact keys, in one product
 
 
@@ -60,20 +62,21 @@ def _load_quarters(
 
 @triton.jit
 def _load_queries(rows: Rows, SPEC: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
-    """Four quarters `[words, rows]` of fp16 that are less than 2^14 in size, and what each row was divided by."""
+    """Four quarters `[words, rows]` of fp16 that are less than 2^14 in size, and what they were divided by."""
     quarters = _load_quarters(rows.starts, rows.valid, SPEC.layout.k_words, SPEC.layout.k_dim, SPEC.k_block)
     largest = tl.zeros(quarters[0].shape, tl.float32)
     for quarter in tl.static_range(4):
-        largest = tl.maximum(largest, tl.abs(quarters[quarter].to(tl.float32)))
-    exponent = tl.minimum(tl.maximum(tl.max(largest, 0).to(tl.int32, bitcast=True) >> 23, 64), 254)
-    factor = ((267 - exponent) << 23).to(tl.float32, bitcast=True)[None, :]
+        size = tl.abs(quarters[quarter].to(tl.float32))
+        largest = tl.maximum(largest, tl.where(size < float("inf"), size, 0.0))
+    exponent = tl.maximum(tl.max(largest).to(tl.int32, bitcast=True) >> 23, 14)
+    factor = ((267 - exponent) << 23).to(tl.float32, bitcast=True)
     divisor = ((exponent - 13) << 23).to(tl.float32, bitcast=True)
     return [(own.to(tl.float32) * factor).to(tl.float16) for own in quarters], divisor
 
 
 @triton.jit
 def _products(page: tl.tensor, token: tl.tensor, in_pool: tl.tensor, q: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
-    """`[keys, rows]`, with the keys as they are stored."""
+    """`[keys, rows]`, with the keys as `int4.to_half` gives them."""
     LAYOUT: tl.constexpr = SPEC.layout
     BLOCK: tl.constexpr = SPEC.k_block
     word = tl.arange(0, BLOCK)[None, :]
@@ -81,15 +84,8 @@ def _products(page: tl.tensor, token: tl.tensor, in_pool: tl.tensor, q: tl.tuple
     words = tl.load(page + token[:, None] * LAYOUT.k_words + word, readable, 0)
     products = tl.zeros([token.shape[0], q[0].shape[1]], tl.float32)
     for quarter in tl.static_range(4):
-        channel = quarter * LAYOUT.k_words + word
-        step = tl.load(int4.part(page, LAYOUT.k_steps, tl.float16) + channel, readable, 0.0)
-        low = tl.load(int4.part(page, LAYOUT.k_lows, tl.float16) + channel, readable, 0.0)
-        codes = int4.unpack(words, quarter, SPEC.subnormal)
-        if SPEC.subnormal:
-            k = codes * (step * (1 / (KEY_STEP_UNIT * int4.code_unit(quarter, True)))).to(tl.float16) + low
-        else:
-            k = (codes * (step.to(tl.float32) * (1 / KEY_STEP_UNIT)) + low).to(tl.float16)
-        products = tl.dot(k, q[quarter], products)
+        step, low = int4.load_grid(page, quarter * LAYOUT.k_words + word, readable, LAYOUT.k_steps, LAYOUT.k_lows)
+        products = tl.dot(int4.to_half(words, step, low, quarter, SPEC.subnormal), q[quarter], products)
     return products
 
 
@@ -110,28 +106,30 @@ def over_sealed(
     ROWS: tl.constexpr = SPEC.rows
     BLOCK: tl.constexpr = SPEC.v_block
     SUBNORMAL: tl.constexpr = SPEC.subnormal
+    HALF_UNIT: tl.constexpr = int4.half_unit(SUBNORMAL)
     q, divisor = _load_queries(rows, SPEC)
-    gain = divisor * (scales.scale / KEY_UNIT)
     end = tl.minimum(rows.end, rows.open_from)
-    shared_low = tl.max(tl.where(rows.valid, rows.first, 0))
-    shared_high = -tl.max(tl.where(rows.valid, -end, -end_block * KEYS))
+    _, _, shared_low, shared_high = reach.bounds(rows.first, end, rows.valid)
 
-    # Values are summed as codes times steps, and their lows apart, both in units of the largest scale so far.
-    unit = tl.full([], 2.0**-100, tl.float32)
+    # The sums are multiples of the latest page's scale. So that they cannot overflow, no scale counts as less than a
+    # tiny share of the largest.
+    unit = tl.full([], LEAST_SCALE, tl.float32)
+    least_unit = unit
     peak = tl.full([ROWS], FLOOR, tl.float32)
     sums = [tl.zeros([BLOCK, ROWS], tl.float32) for _ in (0, 1, 2, 3)]
-    lows = tl.zeros([KEYS, ROWS], tl.float32)
-    totals = tl.zeros([KEYS, ROWS], tl.float32)
+    totals = tl.zeros(
+        [BLOCK, ROWS], tl.float32
+    )  # a product with ones adds the weights up, with no wait for other warps
+    ones = tl.full([BLOCK, KEYS], 1, tl.float16)
     word = tl.arange(0, BLOCK)[:, None]
     for turn in tl.range(end_block - first_block, num_stages=SPEC.stages):
-        block = first_block + turn
-        start = block * KEYS
+        start = (first_block + turn) * KEYS
         number, in_pool = find_page(table, start // PAGE, pages)
         page = sealed + number * (SPEC.kv_heads * LAYOUT.words)
-        token = start % PAGE + tl.arange(0, KEYS)
-        token = tl.max_contiguous(tl.multiple_of(token, KEYS), KEYS)
+        token = tl.max_contiguous(tl.multiple_of(start % PAGE + tl.arange(0, KEYS), KEYS), KEYS)
         k_scale, v_scale = int4.load_scales(page, in_pool, LAYOUT)
-        logits = _products(page, token, in_pool, q, SPEC) * gain[None, :] * k_scale
+        gain = divisor * k_scale * (scales.scale * (1 / HALF_UNIT))
+        logits = _products(page, token, in_pool, q, SPEC) * gain
         if SPEC.softcap:
             logits = soft_cap(logits, scales.softcap)
         if (start < shared_low) | (start + KEYS > shared_high):
@@ -139,26 +137,20 @@ def over_sealed(
             logits = tl.where((key >= rows.first[None, :]) & (key < end[None, :]), logits, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(logits, 0))
-        weights = tl.exp2(logits - new_peak[None, :])
+        weights = tl.exp2(logits - new_peak[None, :]).to(tl.float16)
         decay = tl.exp2(peak - new_peak)[None, :]
         peak = new_peak
-        totals = totals * decay + weights
-        new_unit = tl.maximum(unit, v_scale)
+        totals = tl.dot(ones, weights, totals * decay)
+        least_unit = tl.maximum(least_unit, v_scale * SCALE_SPREAD)
+        new_unit = tl.where(v_scale < least_unit, least_unit, v_scale)
         decay *= unit / new_unit
         unit = new_unit
 
-        share = v_scale / unit
-        step = tl.load(int4.part(page, LAYOUT.v_steps, tl.float16) + token[:, None], in_pool, 0.0)
-        low = tl.load(int4.part(page, LAYOUT.v_lows, tl.float16) + token[:, None], in_pool, 0.0)
-        lows = lows * decay + weights * (low.to(tl.float32) * share)
-        scaled = (weights * (step.to(tl.float32) * share)).to(tl.float16)
+        step, low = int4.load_grid(page, token[None, :], in_pool, LAYOUT.v_steps, LAYOUT.v_lows)
         words = tl.load(page + LAYOUT.v_codes + word * PAGE + token[None, :], in_pool & (word < LAYOUT.v_words), 0)
-        sums = [tl.dot(int4.unpack(words, part, SUBNORMAL), scaled, sums[part] * decay) for part in (0, 1, 2, 3)]
-
-    low_sum = tl.sum(lows, 0)[None, :]
-    stored = [sums[part] * (1 / int4.code_unit(part, SUBNORMAL)) + low_sum for part in (0, 1, 2, 3)]
-    acc = [quarter * (unit * (1 / VALUE_UNIT)) for quarter in stored]
-    return acc, peak, tl.sum(totals, 0)
+        values = [int4.to_half(words, step, low, part, SUBNORMAL) for part in (0, 1, 2, 3)]
+        sums = [tl.dot(values[part], weights, sums[part] * decay) for part in (0, 1, 2, 3)]
+    return [quarter * (1 / HALF_UNIT) * unit for quarter in sums], peak, tl.max(totals, 0)
 
 
 @triton.jit
