@@ -27,6 +27,8 @@ def emptied(name, given):
     """The arguments without their sequences; for one request, without its tokens. Pools and heads stay."""
     kept = "k_cache", "v_cache", "k_buffer", "v_buffer", "rotary_cos", "rotary_sin", "cos", "sin"
     kept += "weight", "bias", "gate_weight", "gate_bias", "up_weight", "up_bias", "gate_up", "down"
+    kept += "gate_up_bias", "down_bias", "expert_scales", "conv_weight", "conv_bias", "a_log", "dt_bias", "norm_weight"
+    kept += "conv_cache", "state_cache"
     per_head = "sinks", "s_aux", "alibi_slopes", "k_scale", "scale_q", "scale_k", "scale_v"
     result = given | {key: 0 for key in given if key == "token_num"}
     for key, value in given.items():
@@ -140,12 +142,13 @@ def offloaded():
 
 def fused_rows():
     rows = {name: torch.randn(3, 8) for name in ("x", "residual", "gate", "up", "logits")}
-    return rows | {"weight": torch.randn(8), "eps": 0.25, "zero_centered": True, "k": 2}
+    return rows | {"weight": torch.randn(8), "eps": 0.25, "zero_centered": True, "k": 2, "expert_scales": torch.rand(8)}
 
 
 def fused_products():
     matrices = {name: torch.randn(8, 8) for name in ("weight", "gate_weight", "up_weight")}
-    return fused_rows() | matrices | {name: torch.randn(8) for name in ("bias", "gate_bias", "up_bias")}
+    biases = {name: torch.randn(8) for name in ("bias", "gate_bias", "up_bias")}
+    return fused_rows() | matrices | biases | {"gate": torch.randn(3, 1)}
 
 
 def fused_rope():
@@ -155,7 +158,17 @@ def fused_rope():
 
 def fused_experts():
     choice = {"indices": ints([0, 1], [3, 1], [2, 0]), "weights": torch.rand(3, 2)}
-    return fused_rows() | choice | {"gate_up": torch.randn(4, 12, 8), "down": torch.randn(4, 8, 6)}
+    shapes = {"gate_up": (4, 12, 8), "down": (4, 8, 6), "gate_up_bias": (4, 12), "down_bias": (4, 8)}
+    gating = {"interleaved": True, "limit": 2.0, "up_offset": 1.0}
+    return fused_rows() | choice | gating | {name: torch.randn(shape) for name, shape in shapes.items()}
+
+
+def fused_delta_net():
+    shapes = {"q": (2, 3, 2, 4), "k": (2, 3, 2, 4), "v": (2, 3, 4, 5), "z": (2, 3, 4, 5), "a": (2, 3, 4), "b": (2, 3, 4)}
+    shapes |= {"conv_weight": (36, 4), "conv_bias": (36,), "a_log": (4,), "dt_bias": (4,), "norm_weight": (5,)}
+    shapes |= {"conv_cache": (4, 36, 4), "state_cache": (4, 4, 4, 5)}
+    slots = {"state_slots": ints(2, 0), "next_slots": ints([-1, 3, 2], [1, -1, 0])}
+    return slots | {name: torch.randn(shape) for name, shape in shapes.items()}
 
 
 FUSED_ROWS = "rms_norm", "add_rms_norm", "activation", "gated_activation", "top_k_routing"
@@ -187,5 +200,6 @@ CALLS = {
     **dict.fromkeys(["fused.linear", "fused.gated_linear"], fused_products),
     **dict.fromkeys(["fused.rope", "fused.rope_and_write_kv"], fused_rope),
     "fused.experts": fused_experts,
+    "fused.gated_delta_net": fused_delta_net,
     **{f"{FLASHINFER}sampling.{name}": probabilities for name in SAMPLERS},
 }

@@ -154,7 +154,36 @@ def fused_experts(ops, tokens, dtype=BF16):
     )
 
 
+def fused_clamped_experts(ops, tokens, dtype=BF16):
+    x = empty(tokens, 2880, dtype=dtype)
+    weights, indices = ops.fused.top_k_routing(x[:, :8], 4, scale=0.5, expert_scales=x[0, :8])
+    gate_up, down = empty(8, 2880, 5760, dtype=dtype), empty(8, 2880, 2880, dtype=dtype)
+    options = {"gate_up_bias": gate_up[:, 0], "down_bias": down[:, 0], "limit": 7.0, "up_offset": 1.0, "residual": x}
+    ops.fused.experts(x, gate_up.mT, down.mT, indices.zero_(), weights, interleaved=True, **options)
+
+
+def fused_delta_net(ops, tokens, rows, k_heads=16, heads=32, dim=128, **options):
+    channels = (2 * k_heads + heads) * dim
+    q, v, a = empty(*tokens, k_heads, dim), empty(*tokens, heads, dim), empty(*tokens, heads)
+    weights = empty(channels, 4), empty(heads), empty(heads), empty(dim)
+    caches = empty(2, channels, 4), empty(2, heads, dim, dim, dtype=FP32)
+    ops.fused.gated_delta_net(q, q, v, v, a, a, *weights, *caches, index(rows), **options)
+
+
+def fused_hybrids(ops):
+    for tokens, dtype in (1, BF16), (1, FP32), (512, BF16):
+        fused_clamped_experts(ops, tokens, dtype)
+    fused_delta_net(ops, (1, 1), 1)
+    fused_delta_net(ops, (64, 5), 64, next_slots=index(64, 5))
+    fused_delta_net(ops, (9,), 2, 1, 1, 24, cu_seqlens=index(3), conv_bias=empty(72), gate_activation="sigmoid")
+    x, weight = empty(1, 4096), empty(4096, 4096)
+    ops.fused.linears(x, [weight, weight, weight[:32], weight[:32]], norm=ops.fused.Norm(x[0]))
+    ops.fused.linear(x, weight, residual=x, gate=x[:, :1])
+    ops.fused.rms_norm(x, x[0], scale=x[0, :1])
+
+
 def fused(ops):
+    fused_hybrids(ops)
     for rows in 1, 5, 16, 32, 64:
         fused_layer(ops, rows)
     fused_layer(ops, 1, FP32, 1100, 2000)

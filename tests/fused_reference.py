@@ -9,6 +9,7 @@ ACTIVATIONS = {
     "silu": lambda x: x / (1 + torch.exp(-x)),
     "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "sigmoid": lambda x: 1 / (1 + torch.exp(-x)),
     "quick_gelu": lambda x: x / (1 + torch.exp(-1.702 * x)),
 }
 

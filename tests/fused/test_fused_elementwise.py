@@ -51,7 +51,7 @@ def test_activations(ops, device, dtype, name):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_of_large_values(ops, device, name):
     x = torch.tensor([-1e4, -100.0, 0.0, 100.0, 1e4], device=device)
-    torch.testing.assert_close(ops.fused.activation(x, name), x.relu())
+    torch.testing.assert_close(ops.fused.activation(x, name), (x.sign() + 1) / 2 if name == "sigmoid" else x.relu())
 
 
 def rotate(x, angles, interleaved):
@@ -153,3 +153,11 @@ def test_gradients_are_refused_without_tying_the_caches_to_them(ops, device):
     assert not v_cache.requires_grad
     with pytest.raises(NotImplementedError, match="forward only"):
         rotated.sum().backward()
+
+
+def test_a_norm_with_a_scale(ops, device):
+    like = device, torch.float32
+    x, residual = randn(2, 3, 40, like=like)
+    weight = randn(40, like=like)
+    result = ops.fused.rms_norm(x, weight, residual=residual, scale=torch.tensor([-0.25], device=device))
+    assert_near(result, (rms_norm(x, weight) + residual) / -4, torch.float32)

@@ -30,13 +30,18 @@ def test_linear(ops, device, rows, inputs, dtype):
     result = ops.fused.linear(x, weight, bias, norm=norm, residual=residual)
     assert_near(result, linear(rms_norm(x, *norm), weight, bias) + residual, dtype, roundings=2)
 
+    gate = randn(1, rows, 3, like=like)[..., 1:2]
+    gated = linear(x, weight, bias) * ACTIVATIONS["sigmoid"](gate.double())
+    assert_near(ops.fused.linear(x, weight, bias, gate=gate), gated, dtype, roundings=2)
+    assert_near(ops.fused.linear(x, weight, bias, residual=residual, gate=gate), gated + residual, dtype, roundings=2)
+
 
 @each_size
 def test_linears(ops, device, rows, inputs, dtype):
     like = device, dtype
     x = randn(rows, inputs, like=like)
-    weights = [randn(outputs, inputs, like=like, scale=inputs**-0.5) for outputs in (70, 33, 16)]
-    biases = [randn(70, like=like), None, randn(16, like=like)]
+    weights = [randn(outputs, inputs, like=like, scale=inputs**-0.5) for outputs in (70, 33, 16, 5)]
+    biases = [randn(70, like=like), None, randn(16, like=like), randn(5, like=like)]
     norm = ops.fused.Norm(randn(inputs, like=like))
 
     results = ops.fused.linears(x, weights, biases, norm=norm)
@@ -75,8 +80,8 @@ def test_linears_names_what_is_wrong(ops):
     weight = torch.ones(4, 8)
     with pytest.raises(TypeError, match="weights must be a list"):
         ops.fused.linears(x, weight)
-    with pytest.raises(ValueError, match="weights must have 1 to 3 entries, got 4"):
-        ops.fused.linears(x, [weight] * 4)
+    with pytest.raises(ValueError, match="weights must have 1 to 4 entries, got 5"):
+        ops.fused.linears(x, [weight] * 5)
     with pytest.raises(ValueError, match=r"weights\[1\] must have shape \[8, 8\]"):
         ops.fused.linears(x, [weight, weight.T])
     with pytest.raises(ValueError, match="biases must have 2 entries"):

@@ -11,7 +11,7 @@ import calls
 
 each_function = pytest.mark.parametrize("name", calls.CALLS)
 
-WRITTEN = "o_extend", "lse_extend", "k_cache", "v_cache", "v", "s"
+WRITTEN = "o_extend", "lse_extend", "k_cache", "v_cache", "v", "s", "conv_cache", "state_cache"
 BIT_MASKS = "tree_mask", "allowed_tokens"
 # Accepted for an original's sake, and never read.
 IGNORED = """deterministic is_deterministic force_v2_prefill bf16_dot use_fp16_qk_reduction use_tensor_cores

@@ -1,4 +1,5 @@
 """The rest of a decoder layer, around attention: norms, rotary embedding, activations, products and experts.
+Also Gated DeltaNet, which takes attention's place in some layers.
 
 Each function does in one or two kernels what takes PyTorch several. All take fp16, bf16 or fp32, and compute in fp32.
 """
@@ -8,10 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._fused import arguments
+from ._fused import arguments, delta_net_arguments
 from ._fused.arguments import Norm
-from ._fused.call import ACTIVATIONS, ActivationCall, ExpertsCall, NormCall, RoutingCall
-from ._fused.op import ACTIVATION, EXPERTS, LINEAR, RMS_NORM, ROPE, ROUTE
+from ._fused.call import ACTIVATIONS, ActivationCall, DeltaNetCall, ExpertsCall, NormCall, RoutingCall
+from ._fused.op import ACTIVATION, DELTA_NET, EXPERTS, LINEAR, RMS_NORM, ROPE, ROUTE
 from ._runtime import checks as check
 from ._runtime.gradients import refuse_gradients
 
@@ -21,6 +22,7 @@ __all__ = [
     "add_rms_norm",
     "experts",
     "gated_activation",
+    "gated_delta_net",
     "gated_linear",
     "linear",
     "linears",
@@ -32,7 +34,13 @@ __all__ = [
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = 1e-6, *, zero_centered: bool = False, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> Tensor:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last dimension, in x's dtype.
 
@@ -42,11 +50,13 @@ def rms_norm(
         eps: is added to the mean square.
         zero_centered: multiply by `1 + weight`, as Gemma does.
         residual: like `x`. It is added after the norm; `add_rms_norm` adds before it.
+        scale: `[1]`, of any float dtype. It multiplies the result, residual included.
     """
     rows = arguments.features("x", x)
     norm = arguments.norm_from("", weight, eps, zero_centered, x)
     out = rows.new_empty(rows.shape)
-    RMS_NORM(NormCall(rows, out, norm, residual=arguments.residual(residual, x, x.shape[-1])))
+    scale = arguments.shaped("scale", scale, x, (1,), "one element")
+    RMS_NORM(NormCall(rows, out, norm, residual=arguments.residual(residual, x, x.shape[-1]), scale=scale))
     return out.view(x.shape)
 
 
@@ -64,7 +74,7 @@ def add_rms_norm(
 
 
 def activation(x: Tensor, activation: str = "silu") -> Tensor:
-    """Applies "silu", "gelu", "gelu_tanh" (GELU's tanh approximation) or "quick_gelu" to each element."""
+    """Applies "silu", "gelu", "gelu_tanh" (GELU's tanh approximation), "quick_gelu" or "sigmoid" to each element."""
     check.tensor("x", x, check.FLOATS)
     check.choice("activation", activation, ACTIVATIONS)
     row = x.contiguous().view(1, x.numel())
@@ -140,7 +150,13 @@ def rope_and_write_kv(
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, norm: Norm | None = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """`norm(x) @ weight.T + bias + residual`. Few rows take our kernel, and many take PyTorch's product.
 
@@ -150,11 +166,13 @@ def linear(
         bias: `[outputs]`.
         norm: is applied to `x` first.
         residual: `[..., outputs]`.
+        gate: `[..., 1]`. Its sigmoid multiplies a row's result before the residual is added, as for a shared expert.
     """
     rows = arguments.features("x", x)
     projection = arguments.projection("weight", weight, "bias", bias, x)
     call = arguments.linear_call(rows, [projection], weight.shape[0], norm)
     call.residual = arguments.residual(residual, x, weight.shape[0])
+    call.gate = arguments.row_gate(gate, x)
     LINEAR(call)
     return call.out.view(*x.shape[:-1], weight.shape[0])
 
@@ -162,7 +180,7 @@ def linear(
 def linears(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] | None = None, *, norm: Norm | None = None
 ) -> tuple[Tensor, ...]:
-    """`linear` with each of up to three weights, such as those of the queries, keys and values, in one launch.
+    """`linear` with each of up to four weights, such as those of the queries, keys and values, in one launch.
 
     The results are slices of one tensor, in which they stand side by side.
     """
@@ -195,19 +213,25 @@ def gated_linear(
     return call.out.view(*x.shape[:-1], gate_weight.shape[0])
 
 
-def top_k_routing(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+def top_k_routing(
+    logits: Tensor, k: int, *, renormalize: bool = True, scale: float = 1.0, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Chooses each token's `k` likeliest experts. Returns their fp32 weights and int64 indices, as `[..., k]`.
 
     Args:
         logits: `[..., experts]`. Their softmax gives the weights.
         k: the likeliest comes first, and of two that are equal, the one with the lower index.
         renormalize: scale a token's `k` weights so that they add up to 1.
+        scale: multiplies the logits. It must be positive.
+        expert_scales: `[experts]`, of any float dtype. Each multiplies its expert's weight, last of all.
     """
     rows = arguments.features("logits", logits).contiguous()
     k = check.integer("k", k, 1, rows.shape[1])
     weights = rows.new_empty((rows.shape[0], k), dtype=torch.float32)
     indices = rows.new_empty((rows.shape[0], k), dtype=torch.int64)
-    ROUTE(RoutingCall(rows, weights, indices, check.flag("renormalize", renormalize)))
+    scale = check.number("scale", scale, positive=True)
+    expert_scales = arguments.shaped("expert_scales", expert_scales, rows, rows.shape[1:], "one for each expert")
+    ROUTE(RoutingCall(rows, weights, indices, check.flag("renormalize", renormalize), scale, expert_scales))
     return weights.view(*logits.shape[:-1], k), indices.view(*logits.shape[:-1], k)
 
 
@@ -221,18 +245,28 @@ def experts(
     activation: str = "silu",
     norm: Norm | None = None,
     residual: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    limit: float | None = None,
+    up_offset: float = 0.0,
 ) -> Tensor:
     """For each token, the weighted sum of its experts' gated MLPs. It reads no other expert, and does not sync.
 
     Args:
         x: `[..., hidden]`.
         gate_up: `[experts, 2 * inner, hidden]`: each expert's gate weight above its up weight, as in transformers.
-        down: `[experts, hidden, inner]`. Either is copied unless it is contiguous.
+        down: `[experts, hidden, inner]`. Either is copied unless it, or its transpose `.mT`, is contiguous.
         indices: `[..., k]`, each token's experts. One that is negative or past the last adds nothing.
         weights: `[..., k]`, of any float dtype.
         activation: as for `activation`.
         norm: is applied to `x` first.
         residual: like `x`, and is added to the result.
+        gate_up_bias: `[experts, 2 * inner]`, of any float dtype.
+        down_bias: `[experts, hidden]`.
+        interleaved: the rows of `gate_up` alternate between gates and ups.
+        limit: gates are lowered to at most this, and ups are clamped to plus or minus this.
+        up_offset: is then added to the ups. gpt-oss has 1, a limit of 7 and "quick_gelu".
     """
     rows = arguments.features("x", x).contiguous()
     tokens, hidden = rows.shape
@@ -252,13 +286,104 @@ def experts(
     call = ExpertsCall(
         rows,
         rows.new_empty(rows.shape),
-        gate_up.contiguous(),
-        down.contiguous(),
+        arguments.expert_weights(gate_up),
+        arguments.expert_weights(down),
         indices.reshape(tokens, k).contiguous(),
         weights.reshape(tokens, k).contiguous(),
         activation,
         arguments.normalization("norm", norm, x),
         arguments.residual(residual, x, hidden),
+        arguments.shaped("gate_up_bias", gate_up_bias, x, (count, 2 * inner), "one for each row of gate_up"),
+        arguments.shaped("down_bias", down_bias, x, (count, hidden), "one for each row of down"),
+        check.flag("interleaved", interleaved),
+        0.0 if limit is None else check.number("limit", limit, positive=True),
+        check.number("up_offset", up_offset),
     )
     EXPERTS(call)
     return call.out.view(x.shape)
+
+
+def gated_delta_net(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_cache: Tensor,
+    state_cache: Tensor,
+    state_slots: Tensor,
+    *,
+    next_slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    conv_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    activation: str = "silu",
+    gate_activation: str = "silu",
+) -> Tensor:
+    """A Gated DeltaNet block between its input and output projections, on states that it updates in place.
+
+    `q`, `k` and `v` pass through a causal convolution and `activation`. Queries and keys are scaled to length 1, and
+    queries then by `Dk ** -0.5`. For each token in turn, a head's state `S` is multiplied by
+    `exp(-exp(a_log) * softplus(a + dt_bias))`, and gains the outer product of `k` and `sigmoid(b) * (v - k @ S)`.
+    Returns `rms_norm(q @ S) * gate_activation(z)`, as `[B, T, H, Dv]`.
+
+    Args:
+        q: `[B, T, Hk, Dk]`. With `cu_seqlens`, this and the other tensors of tokens have `[T]` for `[B, T]`.
+        k: like `q`.
+        v: `[B, T, H, Dv]`, or `[B, T, Hk, H / Hk, Dv]`. Neighbouring heads share a key head.
+        z: in either form of `v`.
+        a: in either form of `v`, without `Dv`.
+        b: like `a`.
+        conv_weight: `[channels, taps]` or `[channels, 1, taps]`: the elements of `q`, then `k`, then `v`.
+        a_log: `[H]`. Weights and states may have any float dtype.
+        dt_bias: `[H]`.
+        norm_weight: `[Dv]`.
+        conv_cache: `[slots, channels, W]`: the convolution's last `W` inputs, newest last. `W` is `taps - 1` or more.
+        state_cache: `[slots, H, Dk, Dv]`. A new sequence starts from zeros in both caches.
+        state_slots: `[B]`: where each row's states are. A row with a negative slot touches none, and returns zeros.
+        next_slots: `[B, T]`: where to keep the states after each token, or negative for nowhere. By default, the last
+            token's replace those that were read. No row may write a slot that another reads or writes.
+        cu_seqlens: `[B + 1]`, the bounds of packed rows. Tokens outside them return zeros.
+        conv_bias: `[channels]`.
+        eps: of the norm.
+        activation: as for `activation`.
+        gate_activation: likewise.
+    """
+    queries, keys = delta_net_arguments.key_heads(q, k, is_packed=cu_seqlens is not None)
+    heads, v_dim = delta_net_arguments.state_cache(state_cache, q)
+    channels = 2 * q.shape[-2] * q.shape[-1] + heads * v_dim
+    state_slots = check.vector("state_slots", state_slots, q.device, q.shape[0] if cu_seqlens is None else None)
+    check.choice("activation", activation, ACTIVATIONS)
+    check.choice("gate_activation", gate_activation, ACTIVATIONS)
+    out = q.new_empty(len(queries), heads, v_dim)
+    call = DeltaNetCall(
+        queries,
+        keys,
+        delta_net_arguments.value_heads("v", v, q, heads, v_dim),
+        delta_net_arguments.value_heads("z", z, q, heads, v_dim),
+        delta_net_arguments.value_heads("a", a, q, heads, None),
+        delta_net_arguments.value_heads("b", b, q, heads, None),
+        out,
+        delta_net_arguments.convolution(conv_weight, conv_cache, q, len(state_cache), channels),
+        arguments.shaped("conv_bias", conv_bias, q, (channels,), "one for each row of conv_weight"),
+        delta_net_arguments.floats("a_log", a_log, q, heads, "one for each head"),
+        delta_net_arguments.floats("dt_bias", dt_bias, q, heads, "one for each head"),
+        delta_net_arguments.floats("norm_weight", norm_weight, q, v_dim, "v's head dim"),
+        arguments.epsilon("eps", eps),
+        activation,
+        gate_activation,
+        conv_cache,
+        state_cache,
+        state_slots,
+        delta_net_arguments.next_slots(next_slots, q),
+        None if cu_seqlens is None else check.running_sum("cu_seqlens", cu_seqlens, q.device, len(state_slots)),
+    )
+    with torch.no_grad():  # or the op would copy both caches whole, to tie them to its inputs
+        DELTA_NET(call)
+    refuse_gradients([out], [q, k, v, z, a, b, conv_weight, conv_bias, a_log, dt_bias, norm_weight])
+    return out.view(*q.shape[:-2], heads, v_dim)

@@ -9,7 +9,7 @@ from .._kv.call import check_pair
 from .._runtime import checks as check
 from .call import NOT_GATED, CacheWrite, LinearCall, Normalization, Projection, RopeCall
 
-MOST_WEIGHTS = 3
+MOST_WEIGHTS = 4
 MOST_NORM_WIDTH = 65_536  # a program holds a whole row
 
 
@@ -38,6 +38,29 @@ def residual(value: Any, x: Tensor, width: int) -> Tensor | None:
     return value.reshape(x.shape[:-1].numel(), width).contiguous()
 
 
+def row_gate(value: Any, x: Tensor) -> Tensor | None:
+    """As `[rows, 1]`."""
+    if value is None:
+        return None
+    check.tensor("gate", value, (x.dtype,), x.device)
+    check.shape("gate", value, (*x.shape[:-1], 1), "one for each row")
+    return value.reshape(x.shape[:-1].numel(), 1)
+
+
+def shaped(name: str, value: Any, x: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor | None:
+    """An optional tensor of any float dtype, as a contiguous one."""
+    if value is None:
+        return None
+    check.tensor(name, value, check.FLOATS, x.device)
+    check.shape(name, value, shape, meaning)
+    return value.contiguous()
+
+
+def expert_weights(weight: Tensor) -> Tensor:
+    """Copied unless it or its transpose is contiguous."""
+    return weight if weight.mT.is_contiguous() else weight.contiguous()
+
+
 def normalization(name: str, norm: Any, x: Tensor) -> Normalization:
     if norm is None:
         return Normalization()
@@ -51,10 +74,15 @@ def norm_from(prefix: str, weight: Any, eps: Any, zero_centered: Any, x: Tensor)
     check.shape(f"{prefix}weight", weight, x.shape[-1:], "the last dimension of what it normalises")
     if x.shape[-1] > MOST_NORM_WIDTH:
         raise ValueError(f"{prefix}weight may have at most {MOST_NORM_WIDTH} entries, got {x.shape[-1]}")
-    eps = check.number(f"{prefix}eps", eps)
-    if eps < 0:
-        raise ValueError(f"{prefix}eps must not be negative, got {eps}")
+    eps = epsilon(f"{prefix}eps", eps)
     return Normalization(weight.contiguous(), eps, check.flag(f"{prefix}zero_centered", zero_centered))
+
+
+def epsilon(name: str, value: Any) -> float:
+    eps = check.number(name, value)
+    if eps < 0:
+        raise ValueError(f"{name} must not be negative, got {eps}")
+    return eps
 
 
 def projection(weight_name: str, weight: Any, bias_name: str, bias: Any, x: Tensor) -> Projection:
@@ -89,9 +117,9 @@ def projections(weights: Any, biases: Any, x: Tensor) -> list[Projection]:
 def linear_call(
     rows: Tensor, given: Sequence[Projection], width: int, norm: Any, activation: str = NOT_GATED
 ) -> LinearCall:
-    first, second, third = [*given, Projection(), Projection()][:MOST_WEIGHTS]
+    first, second, third, fourth = [*given, Projection(), Projection(), Projection()][:MOST_WEIGHTS]
     out = rows.new_empty(rows.shape[0], width)
-    return LinearCall(rows, out, first, second, third, normalization("norm", norm, rows), None, activation)
+    return LinearCall(rows, out, first, second, third, fourth, normalization("norm", norm, rows), None, activation)
 
 
 def rope_call(

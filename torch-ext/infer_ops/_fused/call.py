@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-ACTIVATIONS = "silu", "gelu", "gelu_tanh", "quick_gelu"
+ACTIVATIONS = "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"
 NOT_GATED = ""
 
 
@@ -23,6 +23,7 @@ class NormCall:
     addend: Tensor | None = None  # is added to x before the norm, and that sum is stored in `total`
     total: Tensor | None = None
     residual: Tensor | None = None  # is added after the norm
+    scale: Tensor | None = None  # one element, which multiplies the result last
 
 
 @dataclass(slots=True)
@@ -75,12 +76,14 @@ class LinearCall:
     first: Projection
     second: Projection
     third: Projection
+    fourth: Projection
     norm: Normalization
     residual: Tensor | None = None
     activation: str = NOT_GATED
+    gate: Tensor | None = None  # [rows, 1]. Its sigmoid multiplies the result, before the residual is added
 
     def projections(self) -> list[tuple[Tensor, Tensor | None]]:
-        given = self.first, self.second, self.third
+        given = self.first, self.second, self.third, self.fourth
         return [(each.weight, each.bias) for each in given if each.weight is not None]
 
 
@@ -92,11 +95,16 @@ class RoutingCall:
     weights: Tensor  # [tokens, k]
     indices: Tensor
     renormalize: bool
+    scale: float  # of the logits
+    expert_scales: Tensor | None  # [experts], which multiply the weights last
 
 
 @dataclass(slots=True)
 class ExpertsCall:
-    """All tensors are contiguous. A pair is one token with one of its experts."""
+    """All tensors are contiguous, or else for an expert's weights, their transposes are.
+
+    A pair is one token with one of its experts.
+    """
 
     x: Tensor  # [tokens, hidden]
     out: Tensor
@@ -107,3 +115,34 @@ class ExpertsCall:
     activation: str
     norm: Normalization
     residual: Tensor | None
+    gate_up_bias: Tensor | None  # [experts, 2 * inner]
+    down_bias: Tensor | None  # [experts, hidden]
+    interleaved: bool
+    limit: float  # 0 for none
+    up_offset: float
+
+
+@dataclass(slots=True)
+class DeltaNetCall:
+    """Without `cu_seqlens`, each row has the same number of tokens. A group is the heads that share a key head."""
+
+    q: Tensor  # [tokens, Hk, 1, Dk]
+    k: Tensor
+    v: Tensor  # [tokens, Hk, group, Dv]
+    z: Tensor
+    a: Tensor  # [tokens, Hk, group, 1]
+    b: Tensor
+    out: Tensor  # [tokens, H, Dv], contiguous like the weights and the slots
+    conv_weight: Tensor  # [channels, taps]
+    conv_bias: Tensor | None
+    a_log: Tensor  # [H]
+    dt_bias: Tensor
+    norm_weight: Tensor  # [Dv]
+    eps: float
+    activation: str
+    gate_activation: str
+    conv_cache: Tensor  # [slots, channels, history], with any strides
+    state_cache: Tensor  # [slots, H, Dk, Dv], with any strides
+    state_slots: Tensor  # [rows]
+    next_slots: Tensor | None  # [tokens]
+    cu_seqlens: Tensor | None

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 
 from .._kv.call import check_slots
-from .._runtime import dispatch
+from .._runtime import debug, dispatch
 from .._runtime.op import Op
 from . import eager, unfused
-from .call import ActivationCall, ExpertsCall, LinearCall, NormCall, RopeCall, RoutingCall
-from .launch import elementwise, experts, products
+from .call import ActivationCall, DeltaNetCall, ExpertsCall, LinearCall, NormCall, RopeCall, RoutingCall
+from .launch import delta_net, elementwise, experts, products
 
 RMS_NORM = Op(
     "rms_norm",
@@ -18,7 +18,7 @@ RMS_NORM = Op(
     launch=elementwise.rms_norm,
     eager=eager.rms_norm,
     replay=True,
-    gradient_sources=("x", "norm.weight", "addend", "residual"),
+    gradient_sources=("x", "norm.weight", "addend", "residual", "scale"),
 )
 
 ACTIVATION = Op(
@@ -62,7 +62,7 @@ def _by_the_faster(call: LinearCall, back_end: Callable[[LinearCall], None]) -> 
         back_end(call)
 
 
-_PARAMETERS = [f"{each}.{name}" for each in ("first", "second", "third") for name in ("weight", "bias")]
+_PARAMETERS = [f"{each}.{name}" for each in ("first", "second", "third", "fourth") for name in ("weight", "bias")]
 
 LINEAR = Op(
     "linear",
@@ -71,7 +71,7 @@ LINEAR = Op(
     launch=products.linear,
     eager=_linear_in_steps,
     replay=True,
-    gradient_sources=("x", "norm.weight", "residual", *_PARAMETERS),
+    gradient_sources=("x", "norm.weight", "residual", "gate", *_PARAMETERS),
     around=_by_the_faster,
 )
 
@@ -82,7 +82,7 @@ ROUTE = Op(
     launch=experts.route,
     eager=eager.route,
     replay=True,
-    gradient_sources=("logits",),
+    gradient_sources=("logits", "expert_scales"),
 )
 
 EXPERTS = Op(
@@ -91,5 +91,22 @@ EXPERTS = Op(
     writes=("out",),
     launch=experts.experts,
     eager=eager.experts,
-    gradient_sources=("x", "gate_up", "down", "weights", "norm.weight", "residual"),
+    gradient_sources=("x", "gate_up", "down", "weights", "norm.weight", "residual", "gate_up_bias", "down_bias"),
+)
+
+
+def _check_state_slots(call: DeltaNetCall) -> None:
+    for name, slots in ("state_slots", call.state_slots), ("next_slots", call.next_slots):
+        if slots is not None:
+            debug.check_range(name, slots, -1, len(call.state_cache) - 1)
+
+
+DELTA_NET = Op(
+    "gated_delta_net",
+    DeltaNetCall,
+    writes=("out", "conv_cache", "state_cache"),
+    launch=delta_net.delta_net,
+    eager=eager.delta_net,
+    replay=True,
+    check_values=_check_state_slots,
 )

@@ -20,6 +20,12 @@ def linear(call: LinearCall, rms_norm: Callable[[NormCall], None], activate: Cal
         _project(x, *projections[0], call.out)
         _project(x, *projections[1], up)
         activate(ActivationCall(call.out, up, call.out, call.activation))
+    elif call.gate is not None:
+        _project(x, *projections[0], call.out)
+        if call.residual is None:
+            call.out.mul_(call.gate.float().sigmoid())
+        else:
+            torch.addcmul(call.residual, call.out, call.gate.float().sigmoid(), out=call.out)
     elif call.residual is not None:
         weight, bias = projections[0]
         _project(x, weight, call.residual if bias is None else call.residual + bias, call.out)

@@ -9,7 +9,7 @@ from . import chain
 @triton.jit
 def apply(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """In fp32."""
-    if ACTIVATION == "silu":
+    if ACTIVATION == "silu" or ACTIVATION == "sigmoid":
         gate = tl.sigmoid(x)
     elif ACTIVATION == "quick_gelu":
         gate = tl.sigmoid(1.702 * x)
@@ -18,7 +18,9 @@ def apply(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         gate = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
         gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    return x * gate
+    if ACTIVATION != "sigmoid":
+        gate *= x
+    return gate
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""The loops over the inputs of a product. Each returns a gate's result and an up's, which is 0 if there is no `up`."""
+"""The loops over the inputs of a product.
+
+Those that take an `up` return a gate's result and an up's, which is 0 without one.
+"""
 
 import triton
 import triton.language as tl
@@ -94,3 +97,48 @@ def of_many_rows(
         total = tl.sum(total, 0)
         up_total = tl.sum(up_total, 0)
     return total, up_total
+
+
+@triton.jit
+def of_one_row_transposed(
+    x: tl.tensor,
+    weight: tl.tensor,  # [inputs, STRIDE]
+    output: tl.tensor,
+    is_output: tl.tensor,
+    start: tl.tensor,  # the inputs to sum over
+    end: tl.tensor,
+    STRIDE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """As `[outputs, 1]`."""
+    BLOCK: tl.constexpr = TILES.inputs
+    total = tl.zeros([BLOCK, output.shape[0]], tl.float32)
+    for first in tl.range(start, end, BLOCK, num_stages=TILES.stages):
+        row = first + tl.arange(0, BLOCK)[:, None]
+        weights = _load_weights(weight + row.to(tl.int64) * STRIDE, output[None, :], (row < end) & is_output[None, :])
+        total += weights.to(tl.float32) * tl.load(x + row, row < end, 0.0).to(tl.float32)
+    return tl.sum(total, 0)[:, None]
+
+
+@triton.jit
+def of_many_rows_transposed(
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    weight: tl.tensor,  # [INPUTS, STRIDE]
+    output: tl.tensor,
+    is_output: tl.tensor,
+    INPUTS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TILES: tl.constexpr,
+    UPCAST: tl.constexpr,
+) -> tl.tensor:
+    """As `[outputs, rows]`."""
+    BLOCK: tl.constexpr = TILES.inputs
+    total = tl.zeros([output.shape[0], rows.shape[0]], tl.float32)
+    for first in range(0, INPUTS, BLOCK):
+        column = first + tl.arange(0, BLOCK)[None, :]
+        is_inside = (column < INPUTS) | (INPUTS % BLOCK == 0)
+        values = tl.load(rows[:, None] + column, is_row[:, None] & is_inside, 0.0)
+        weights = _load_weights(weight + output[:, None], column.to(tl.int64) * STRIDE, is_output[:, None] & is_inside)
+        total = _dot(weights, values, total, UPCAST)
+    return total

@@ -14,6 +14,8 @@ def route(
     logits: tl.tensor,
     weights: tl.tensor,
     indices: tl.tensor,
+    scale: tl.tensor,
+    expert_scales: tl.tensor | None,
     EXPERTS: tl.constexpr,
     K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -26,7 +28,7 @@ def route(
     chain.wait(DEPENDENT)
 
     scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
-    masses = tl.exp(scores - tl.max(scores))
+    masses = tl.exp((scores - tl.max(scores)) * tl.cast(scale, tl.float32))
     total = tl.sum(masses)
     # Masses are not negative, so their bits are in the same order. Even NaN then chooses a real expert.
     keys = tl.where(expert < EXPERTS, masses.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
@@ -42,41 +44,97 @@ def route(
     chosen_masses = chosen_keys.to(tl.float32, bitcast=True)
     if RENORMALIZE:
         total = tl.sum(chosen_masses)
-    tl.store(weights + token * K + rank, chosen_masses / total, rank < K)
+    shares = chosen_masses / total
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen).to(tl.float32)
+    tl.store(weights + token * K + rank, shares, rank < K)
     tl.store(indices + token * K + rank, chosen, rank < K)
+
+
+@triton.jit
+def _gate_rows(output: tl.tensor, INNER: tl.constexpr, GATING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of an expert's `gate_up` that give these gates, and how far below them the ups' are."""
+    if GATING.interleaved:
+        row = 2 * output
+        distance = 1
+    else:
+        row = output
+        distance = INNER
+    return row, distance
+
+
+@triton.jit
+def _gated(
+    gate: tl.tensor,  # [outputs, pairs], like `up`
+    up: tl.tensor,
+    bias: tl.tensor | None,
+    expert: tl.tensor,
+    output: tl.tensor,
+    INNER: tl.constexpr,
+    GATING: tl.constexpr,
+) -> tl.tensor:
+    ACTIVATION: tl.constexpr = GATING.activation
+    if bias is not None:
+        row, distance = _gate_rows(tl.minimum(output, INNER - 1)[:, None], INNER, GATING)
+        gate += tl.load(bias + expert * 2 * INNER + row).to(tl.float32)
+        up += tl.load(bias + expert * 2 * INNER + row + distance).to(tl.float32)
+    if GATING.limit != 0:
+        gate = tl.where(gate > GATING.limit, GATING.limit, gate)
+        up = tl.where(up > GATING.limit, GATING.limit, tl.where(up < -GATING.limit, -GATING.limit, up))
+    if GATING.up_offset != 0:
+        up += GATING.up_offset
+    return activation.apply(gate, ACTIVATION) * up
+
+
+@triton.jit
+def _unzipped(both: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even rows, and the odd ones."""
+    return tl.split(tl.permute(tl.reshape(both, [both.shape[0] // 2, 2, both.shape[1]]), [0, 2, 1]))
 
 
 @triton.jit
 def gate_pairs(
     x: tl.tensor,
     gate_up: tl.tensor,
+    bias: tl.tensor | None,
     indices: tl.tensor,
     inner: tl.tensor,  # [pairs, INNER]
-    norm_weight: tl.tensor | None,
+    norm_weight: tl.tensor | None,  # not with a transposed weight
     eps: tl.tensor,
     ZERO_CENTERED: tl.constexpr,
     EXPERTS: tl.constexpr,
     K: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    GATING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     TILES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One program for each pair and block of outputs."""
     BLOCKS: tl.constexpr = (INNER + TILES.outputs - 1) // TILES.outputs
     pair = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    output = tl.program_id(0) % BLOCKS * TILES.outputs + tl.arange(0, TILES.outputs)
+    first_output = tl.program_id(0) % BLOCKS * TILES.outputs
+    output = first_output + tl.arange(0, TILES.outputs)
     chain.wait(DEPENDENT)
 
     expert = tl.load(indices + pair).to(tl.int64)
     if (expert >= 0) & (expert < EXPERTS):
-        gate_weight = gate_up + expert * 2 * INNER * HIDDEN
-        up_weight = gate_weight + INNER * HIDDEN
+        weight = gate_up + expert * 2 * INNER * HIDDEN
         row = x + pair // K * HIDDEN
-        read = tl.minimum(output, INNER - 1)
-        gate, up = dots.of_one_row(row, gate_weight, up_weight, read, norm_weight, eps, ZERO_CENTERED, HIDDEN, TILES)
-        result = activation.apply(gate, ACTIVATION) * up
+        if not TRANSPOSED:
+            read, distance = _gate_rows(tl.minimum(output, INNER - 1), INNER, GATING)
+            up_weight = weight + distance * HIDDEN
+            gate, up = dots.of_one_row(row, weight, up_weight, read, norm_weight, eps, ZERO_CENTERED, HIDDEN, TILES)
+        elif GATING.interleaved:
+            both = 2 * first_output + tl.arange(0, 2 * TILES.outputs)
+            gate, up = _unzipped(
+                dots.of_one_row_transposed(row, weight, both, both < 2 * INNER, 0, HIDDEN, 2 * INNER, TILES)
+            )
+        else:
+            gate = dots.of_one_row_transposed(row, weight, output, output < INNER, 0, HIDDEN, 2 * INNER, TILES)
+            up = dots.of_one_row_transposed(row, weight + INNER, output, output < INNER, 0, HIDDEN, 2 * INNER, TILES)
+        result = _gated(gate, up, bias, expert, output, INNER, GATING)
         tl.store(inner + pair * INNER + output[:, None], result, output[:, None] < INNER)
 
 
@@ -84,6 +142,7 @@ def gate_pairs(
 def sum_pairs(
     inner: tl.tensor,
     down: tl.tensor,
+    bias: tl.tensor | None,
     indices: tl.tensor,
     weights: tl.tensor,
     residual: tl.tensor | None,
@@ -118,6 +177,69 @@ def sum_pairs(
         total += block.to(tl.float32) * values.to(tl.float32)
 
     result = tl.sum(tl.sum(total * shares, 2), 1)
+    if bias is not None:
+        biases = tl.load(bias + expert * HIDDEN + tl.minimum(output, HIDDEN - 1)[:, None, None], is_chosen, 0.0)
+        result += tl.sum(tl.sum(biases.to(tl.float32) * shares, 2), 1)
+    if residual is not None:
+        result += tl.load(residual + token * HIDDEN + output, output < HIDDEN, 0.0).to(tl.float32)
+    tl.store(out + token * HIDDEN + output, result, output < HIDDEN)
+
+
+@triton.jit
+def project_parts(
+    inner: tl.tensor,
+    down: tl.tensor,  # transposed
+    bias: tl.tensor | None,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    parts: tl.tensor,  # [pairs, SPLITS, HIDDEN]
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TILES: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One program for each pair, part of the inputs and block of outputs. Whole strips would leave cores idle."""
+    BLOCKS: tl.constexpr = (HIDDEN + TILES.outputs - 1) // TILES.outputs
+    PART: tl.constexpr = (INNER + SPLITS * TILES.inputs - 1) // (SPLITS * TILES.inputs) * TILES.inputs
+    pair = (tl.program_id(0) // (BLOCKS * SPLITS)).to(tl.int64)
+    split = tl.program_id(0) // BLOCKS % SPLITS
+    output = tl.program_id(0) % BLOCKS * TILES.outputs + tl.arange(0, TILES.outputs)
+    chain.wait(DEPENDENT)
+
+    expert = tl.load(indices + pair).to(tl.int64)
+    result = tl.zeros([output.shape[0], 1], tl.float32)
+    if (expert >= 0) & (expert < EXPERTS):
+        row = inner + pair * INNER
+        weight = down + expert * INNER * HIDDEN
+        end = tl.minimum((split + 1) * PART, INNER)
+        result = dots.of_one_row_transposed(row, weight, output, output < HIDDEN, split * PART, end, HIDDEN, TILES)
+        if bias is not None:
+            result += tl.load(bias + expert * HIDDEN + output, (output < HIDDEN) & (split == 0), 0.0)[:, None]
+        result *= tl.load(weights + pair).to(tl.float32)
+    tl.store(parts + (pair * SPLITS + split) * HIDDEN + output[:, None], result, output[:, None] < HIDDEN)
+
+
+@triton.jit
+def sum_parts(
+    parts: tl.tensor,  # [tokens, PARTS, HIDDEN]
+    residual: tl.tensor | None,
+    out: tl.tensor,
+    PARTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One program for each token and block of outputs."""
+    BLOCKS: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    output = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    part = tl.arange(0, triton.next_power_of_2(PARTS))[:, None]
+    chain.wait(DEPENDENT)
+
+    is_inside = (part < PARTS) & (output < HIDDEN)[None, :]
+    result = tl.sum(tl.load(parts + (token * PARTS + part) * HIDDEN + output[None, :], is_inside, 0.0), 0)
     if residual is not None:
         result += tl.load(residual + token * HIDDEN + output, output < HIDDEN, 0.0).to(tl.float32)
     tl.store(out + token * HIDDEN + output, result, output < HIDDEN)
@@ -139,9 +261,41 @@ def _find_tile(
 
 
 @triton.jit
+def _gates_and_ups(
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    weight: tl.tensor,
+    first_output: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    GATING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    TILES: tl.constexpr,
+    UPCAST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each as `[outputs, rows]`."""
+    output = first_output + tl.arange(0, TILES.outputs)
+    if not TRANSPOSED:
+        read, distance = _gate_rows(tl.minimum(output, INNER - 1), INNER, GATING)
+        gate, up = dots.of_many_rows(rows, is_row, weight, weight + distance * HIDDEN, read, HIDDEN, TILES, UPCAST)
+    elif GATING.interleaved:
+        both = 2 * first_output + tl.arange(0, 2 * TILES.outputs)
+        gate, up = _unzipped(
+            dots.of_many_rows_transposed(rows, is_row, weight, both, both < 2 * INNER, HIDDEN, 2 * INNER, TILES, UPCAST)
+        )
+    else:
+        exists = output < INNER
+        gate = dots.of_many_rows_transposed(rows, is_row, weight, output, exists, HIDDEN, 2 * INNER, TILES, UPCAST)
+        ups = weight + INNER
+        up = dots.of_many_rows_transposed(rows, is_row, ups, output, exists, HIDDEN, 2 * INNER, TILES, UPCAST)
+    return gate, up
+
+
+@triton.jit
 def project_groups(
     x: tl.tensor,
-    weight: tl.tensor,  # [EXPERTS, OUTPUTS, INPUTS]; with an activation, OUTPUTS gates and then as many ups
+    weight: tl.tensor,  # [EXPERTS, OUTPUTS, INPUTS], or twice the outputs with GATING
+    bias: tl.tensor | None,
     order: tl.tensor,  # the pairs, sorted by expert
     bounds: tl.tensor,  # where each expert's start in `order`
     shares: tl.tensor | None,  # multiply each pair's result
@@ -150,7 +304,8 @@ def project_groups(
     EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    GATING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     TILES: tl.constexpr,
     UPCAST: tl.constexpr,
 ) -> None:
@@ -163,17 +318,25 @@ def project_groups(
     is_pair = place < end
     pair = tl.load(order + place, is_pair, 0)
     rows = x + pair // PAIRS_PER_ROW * INPUTS
-    output = tl.program_id(0) % BLOCKS * TILES.outputs + tl.arange(0, TILES.outputs)
+    first_output = tl.program_id(0) % BLOCKS * TILES.outputs
+    output = first_output + tl.arange(0, TILES.outputs)
     read = tl.minimum(output, OUTPUTS - 1)
+    expert = expert.to(tl.int64)
 
-    if ACTIVATION is None:
-        own_weight = weight + expert.to(tl.int64) * OUTPUTS * INPUTS
-        result, _ = dots.of_many_rows(rows, is_pair, own_weight, None, read, INPUTS, TILES, UPCAST)
+    if GATING is None:
+        own = weight + expert * OUTPUTS * INPUTS
+        if TRANSPOSED:
+            result = dots.of_many_rows_transposed(
+                rows, is_pair, own, output, output < OUTPUTS, INPUTS, OUTPUTS, TILES, UPCAST
+            )
+        else:
+            result, _ = dots.of_many_rows(rows, is_pair, own, None, read, INPUTS, TILES, UPCAST)
+        if bias is not None:
+            result += tl.load(bias + expert * OUTPUTS + read).to(tl.float32)[:, None]
     else:
-        own_weight = weight + expert.to(tl.int64) * 2 * OUTPUTS * INPUTS
-        up_weight = own_weight + OUTPUTS * INPUTS
-        gate, up = dots.of_many_rows(rows, is_pair, own_weight, up_weight, read, INPUTS, TILES, UPCAST)
-        result = activation.apply(gate, ACTIVATION) * up
+        own = weight + expert * 2 * OUTPUTS * INPUTS
+        gate, up = _gates_and_ups(rows, is_pair, own, first_output, INPUTS, OUTPUTS, GATING, TRANSPOSED, TILES, UPCAST)
+        result = _gated(gate, up, bias, expert, output, OUTPUTS, GATING)
     if shares is not None:
         result *= tl.load(shares + pair).to(tl.float32)[None, :]
     is_inside = is_pair[None, :] & (output < OUTPUTS)[:, None]

@@ -1,4 +1,4 @@
-"""Products of some rows with up to three weights, which stay where they are."""
+"""Products of some rows with up to four weights, which stay where they are."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ def _with_bias(result: tl.tensor, bias: tl.tensor | None, output: tl.tensor) -> 
     return result
 
 
-@triton.jit(do_not_specialize=["rows", "prefetching_programs"])
+@triton.jit(do_not_specialize=["rows", "prefetching_programs"], do_not_specialize_on_alignment=["gate"])
 def linear(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -24,8 +24,12 @@ def linear(
     second_bias: tl.tensor | None,
     third_weight: tl.tensor | None,
     third_bias: tl.tensor | None,
+    fourth_weight: tl.tensor | None,
+    fourth_bias: tl.tensor | None,
     up_weight: tl.tensor | None,  # the first weight's result gates this one's
     up_bias: tl.tensor | None,
+    gate: tl.tensor | None,  # one for each row
+    gate_stride: tl.tensor,
     residual: tl.tensor | None,
     out: tl.tensor,
     norm_weight: tl.tensor | None,  # only with tiles of one row
@@ -36,6 +40,7 @@ def linear(
     FIRST: tl.constexpr,  # the outputs of each weight
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
+    FOURTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILES: tl.constexpr,
     UPCAST: tl.constexpr,
@@ -44,11 +49,14 @@ def linear(
     """One program for each block of rows and block of one weight's outputs. Neighbours share the weight's block."""
     FIRST_BLOCKS: tl.constexpr = (FIRST + TILES.outputs - 1) // TILES.outputs
     SECOND_BLOCKS: tl.constexpr = (SECOND + TILES.outputs - 1) // TILES.outputs
+    THIRD_BLOCKS: tl.constexpr = (THIRD + TILES.outputs - 1) // TILES.outputs
     row_blocks = 1 if TILES.rows == 1 else tl.cdiv(rows, TILES.rows)
     row = tl.program_id(0) % row_blocks * TILES.rows + tl.arange(0, TILES.rows)
     block = tl.program_id(0) // row_blocks
 
     part = tl.cast(block >= FIRST_BLOCKS, tl.int32) + tl.cast(block >= FIRST_BLOCKS + SECOND_BLOCKS, tl.int32)
+    if fourth_weight is not None:
+        part += tl.cast(block >= FIRST_BLOCKS + SECOND_BLOCKS + THIRD_BLOCKS, tl.int32)
     weight = first_weight
     outputs = FIRST
     out_start = 0
@@ -64,6 +72,12 @@ def linear(
             outputs = THIRD
             out_start = FIRST + SECOND
             block -= FIRST_BLOCKS + SECOND_BLOCKS
+    if fourth_weight is not None:
+        if part == 3:
+            weight = fourth_weight
+            outputs = FOURTH
+            out_start = FIRST + SECOND + THIRD
+            block -= FIRST_BLOCKS + SECOND_BLOCKS + THIRD_BLOCKS
     first_output = block * TILES.outputs
     output = first_output + tl.arange(0, TILES.outputs)
 
@@ -77,7 +91,7 @@ def linear(
 
     # Outputs past the end repeat the last one, and are not stored.
     read = tl.minimum(output, outputs - 1)
-    place = row.to(tl.int64)[None, :] * (FIRST + SECOND + THIRD) + (out_start + output)[:, None]
+    place = row.to(tl.int64)[None, :] * (FIRST + SECOND + THIRD + FOURTH) + (out_start + output)[:, None]
     is_inside = (row < rows)[None, :] & (output < outputs)[:, None]
     if residual is not None:
         addend = tl.load(residual + place, is_inside, 0.0)
@@ -93,10 +107,14 @@ def linear(
         result = _with_bias(result, first_bias, read)
     elif part == 1:
         result = _with_bias(result, second_bias, read)
-    else:
+    elif part == 2:
         result = _with_bias(result, third_bias, read)
+    else:
+        result = _with_bias(result, fourth_bias, read)
     if up_weight is not None:
         result = activation.apply(result, ACTIVATION) * _with_bias(up, up_bias, read)
+    if gate is not None:
+        result *= tl.sigmoid(tl.load(gate + row.to(tl.int64) * gate_stride, row < rows, 0.0).to(tl.float32))[None, :]
     if residual is not None:
         result += addend.to(tl.float32)
     tl.store(out + place, result, is_inside)

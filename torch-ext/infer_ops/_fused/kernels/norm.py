@@ -27,6 +27,7 @@ def rms_norm(
     addend: tl.tensor | None,
     total: tl.tensor | None,
     residual: tl.tensor | None,
+    scale: tl.tensor | None,
     out: tl.tensor,
     rows: tl.tensor,
     norm_weight: tl.tensor,
@@ -53,4 +54,6 @@ def rms_norm(
     result = values * inverse_rms(values * values, eps, WIDTH) * gain
     if residual is not None:
         result += tl.load(residual + place, is_inside, 0.0).to(tl.float32)
+    if scale is not None:
+        result *= tl.load(scale).to(tl.float32)
     tl.store(out + place, result, is_inside)

@@ -36,6 +36,7 @@ def rms_norm(call: NormCall) -> None:
         addend=call.addend,
         total=call.total,
         residual=call.residual,
+        scale=call.scale,
         out=call.out,
         rows=rows,
         **arguments.norm(call.norm),

@@ -1,4 +1,4 @@
-"""Launches the product of some rows with up to three weights."""
+"""Launches the product of some rows with up to four weights."""
 
 from ..._runtime import driver
 from ..._runtime.sizes import ceil_div
@@ -27,7 +27,8 @@ def linear(call: LinearCall) -> None:
     if product.is_gated:
         second, up = up, second
 
-    widths = [0 if each.weight is None else each.weight.shape[0] for each in (call.first, second, call.third)]
+    side_by_side = call.first, second, call.third, call.fourth
+    widths = [0 if each.weight is None else each.weight.shape[0] for each in side_by_side]
     blocks = sum(ceil_div(width, tiles.outputs) for width in widths)
     driver.launch(
         linear,
@@ -42,8 +43,12 @@ def linear(call: LinearCall) -> None:
         second_bias=second.bias,
         third_weight=call.third.weight,
         third_bias=call.third.bias,
+        fourth_weight=call.fourth.weight,
+        fourth_bias=call.fourth.bias,
         up_weight=up.weight,
         up_bias=up.bias,
+        gate=call.gate,
+        gate_stride=driver.stride(call.gate, 0),
         residual=call.residual,
         out=call.out,
         **arguments.norm(norm),
@@ -52,6 +57,7 @@ def linear(call: LinearCall) -> None:
         FIRST=widths[0],
         SECOND=widths[1],
         THIRD=widths[2],
+        FOURTH=widths[3],
         ACTIVATION=call.activation,
         UPCAST=card.interpreted,
         **arguments.tiled(tiles),

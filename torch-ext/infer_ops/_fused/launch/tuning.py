@@ -8,6 +8,7 @@ from ..._runtime.card import Card
 from ..._runtime.sizes import ceil_div, power_of_two
 from ..kernels.specs import Tiles
 
+CACHE_LINE_BYTES = 128
 MOST_SPLIT_ROWS = 16
 PREFETCH_BYTES = 2 << 20  # more slows the kernel that is still running
 
@@ -79,6 +80,31 @@ def pair_sum_tiles(card: Card, k: int, inner: int) -> Tiles:
     """For the last product of a token's `k` experts, which one program reads side by side."""
     inputs = min(max(2048 // power_of_two(k), 16), power_of_two(inner))
     return Tiles(rows=1, outputs=64 if card.interpreted else 2, inputs=inputs, warps=4, stages=4)
+
+
+def strip_tiles(card: Card, inputs: int, itemsize: int, is_interleaved: bool) -> Tiles:
+    """For one row and a transposed weight, of which a program reads a strip that is one cache line wide."""
+    outputs = CACHE_LINE_BYTES // itemsize
+    if is_interleaved:
+        outputs //= 2
+    return Tiles(rows=1, outputs=outputs, inputs=min(max(power_of_two(inputs), 16), 64), warps=4, stages=5)
+
+
+def strip_splits(card: Card, strips: int, blocks: int) -> int:
+    """Into how many parts to cut a token's strips, of `blocks` of inputs each, so that every core has a few."""
+    return max(min(ceil_div(4 * card.cores, strips), blocks // 2), 1)
+
+
+def state_tiles(card: Card, heads: int, k_dim: int, v_dim: int) -> tuple[int, int]:
+    """How many columns of a head's recurrent state a program takes, and its warps. `heads` counts those of all rows.
+
+    Each program of a head repeats its convolution, so they are narrow only while the card would have idle cores.
+    """
+    column_elements = power_of_two(k_dim)
+    block = min(power_of_two(v_dim), max(8192 // column_elements, 8))
+    while block > 16 and not card.interpreted and heads * ceil_div(v_dim, block) < card.cores * 3 // 4:
+        block //= 2
+    return block, min(max(block * column_elements // 512, 1), 4)
 
 
 def has_few_pairs(tokens: int, k: int, experts: int) -> bool:

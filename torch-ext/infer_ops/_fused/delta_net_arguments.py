@@ -1,0 +1,73 @@
+"""Checks the arguments of `gated_delta_net`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._runtime import checks as check
+
+MOST_HEAD_DIM = 1024  # a program holds whole columns of a head's state
+MOST_HISTORY = 32
+
+
+def key_heads(q: Any, k: Any, is_packed: bool) -> tuple[Tensor, Tensor]:
+    """As `[tokens, Hk, 1, Dk]`."""
+    check.tensor("q", q, check.FLOATS, dims=(3,) if is_packed else (4,))
+    if q.shape[-2] == 0 or not 1 <= q.shape[-1] <= MOST_HEAD_DIM:
+        raise ValueError(f"q must have heads, of 1 to {MOST_HEAD_DIM} elements, got shape {list(q.shape)}")
+    check.tensor("k", k, (q.dtype,), q.device)
+    check.shape("k", k, q.shape, "that of q")
+    shape = q.shape[:-2].numel(), q.shape[-2], 1, q.shape[-1]
+    return check.unit_stride(q.reshape(shape)), check.unit_stride(k.reshape(shape))
+
+
+def value_heads(name: str, x: Any, q: Tensor, heads: int, dim: int | None) -> Tensor:
+    """As `[tokens, Hk, H / Hk, dim]`. Without `dim`, it has one number for each head."""
+    check.tensor(name, x, (q.dtype,), q.device)
+    *tokens, k_heads, _ = q.shape
+    last = () if dim is None else (dim,)
+    group = heads // k_heads
+    if x.shape != (*tokens, k_heads, group, *last):
+        check.shape(name, x, (*tokens, heads, *last), "q's tokens and the heads of state_cache, which may be in groups")
+    grouped = x.reshape(q.shape[:-2].numel(), k_heads, group, dim or 1)
+    return grouped if dim is None else check.unit_stride(grouped)
+
+
+def state_cache(cache: Any, q: Tensor) -> tuple[int, int]:
+    """Returns the number of value heads, and their size."""
+    check.tensor("state_cache", cache, check.FLOATS, q.device, (4,))
+    slots, heads, _, v_dim = cache.shape
+    check.shape("state_cache", cache, (slots, heads, q.shape[-1], v_dim), "slots, heads, q's head dim, v's head dim")
+    if heads == 0 or heads % q.shape[-2] or not 1 <= v_dim <= MOST_HEAD_DIM:
+        raise ValueError(
+            f"state_cache must have a multiple of q's {q.shape[-2]} heads, and 1 to {MOST_HEAD_DIM} columns, "
+            f"got shape {list(cache.shape)}"
+        )
+    check.writable("state_cache", cache)
+    return heads, v_dim
+
+
+def convolution(weight: Any, cache: Any, q: Tensor, slots: int, channels: int) -> Tensor:
+    """Returns the weight, as a contiguous `[channels, taps]`."""
+    check.tensor("conv_weight", weight, check.FLOATS, q.device, (2, 3))
+    taps = check.integer("the last dimension of conv_weight", weight.shape[-1], 1, MOST_HISTORY)
+    if weight.shape != (channels, 1, taps):
+        check.shape("conv_weight", weight, (channels, taps), "a row for each element of q, k and v")
+    check.tensor("conv_cache", cache, check.FLOATS, q.device, (3,))
+    history = check.integer("the last dimension of conv_cache", cache.shape[2], max(taps - 1, 1), MOST_HISTORY)
+    check.shape("conv_cache", cache, (slots, channels, history), "the slots of state_cache, the rows of conv_weight")
+    check.writable("conv_cache", cache)
+    return weight.reshape(channels, taps).contiguous()
+
+
+def floats(name: str, value: Any, q: Tensor, length: int, meaning: str) -> Tensor:
+    return check.vector(name, value, q.device, length, meaning, check.FLOATS)
+
+
+def next_slots(value: Any, q: Tensor) -> Tensor | None:
+    if value is None:
+        return None
+    check.tensor("next_slots", value, check.INDICES, q.device)
+    check.shape("next_slots", value, q.shape[:-2], "one for each token")
+    slots: Tensor = value.flatten().contiguous()
+    return slots
