@@ -173,7 +173,8 @@ def fused_delta_net(ops, tokens, rows, k_heads=16, heads=32, dim=128, **options)
 def fused_hybrids(ops):
     for tokens, dtype in (1, BF16), (1, FP32), (512, BF16):
         fused_clamped_experts(ops, tokens, dtype)
-    fused_delta_net(ops, (1, 1), 1)
+    for rows in 1, 64:
+        fused_delta_net(ops, (rows, 1), rows)
     fused_delta_net(ops, (64, 5), 64, next_slots=index(64, 5))
     fused_delta_net(ops, (9,), 2, 1, 1, 24, cu_seqlens=index(3), conv_bias=empty(72), gate_activation="sigmoid")
     x, weight = empty(1, 4096), empty(4096, 4096)

@@ -17,7 +17,7 @@ _L2_EPS = tl.constexpr(L2_EPS)
 
 
 class Channels(NamedTuple):
-    """Some channels of the convolution. All fields are `[channels, 1]`."""
+    """Some channels of the convolution. Each field has an entry for each."""
 
     inputs: tl.tensor  # the addresses for token 0
     index: tl.tensor  # among all channels
@@ -46,7 +46,7 @@ def _head_start(x: Heads, head: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _channels(start: tl.tensor, first_channel: tl.tensor, column: tl.tensor, DIM: tl.constexpr) -> Channels:
-    return Channels(start + column[:, None], first_channel + column[:, None], column[:, None] < DIM)
+    return Channels(start + column, first_channel + column, column < DIM)
 
 
 @triton.jit
@@ -61,20 +61,21 @@ def _convolved(
     bias: tl.tensor | None,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
+    """Tap by tap. From a tile of all taps, the compiler would take a layout for the state that is far slower."""
     TAPS: tl.constexpr = SHAPE.taps
-    tap = tl.arange(0, triton.next_power_of_2(TAPS))[None, :]
-    place = step + tap - (TAPS - 1)
-    is_tap = channels.exists & (tap < TAPS)
-    old = tl.load(
-        history + channels.index * pool.row + (SHAPE.history + place) * pool.column, is_tap & (place < 0), 0.0
-    )
-    new = tl.load(channels.inputs + (start + place) * token_stride, is_tap & (place >= 0), 0.0)
-    weights = tl.load(weight + channels.index * TAPS + tap, is_tap, 0.0).to(tl.float32)
-    total = tl.sum((old.to(tl.float32) + new.to(tl.float32)) * weights, 1, keep_dims=True)
+    ACTIVATION: tl.constexpr = SHAPE.activation
+    total = tl.zeros(channels.index.shape, tl.float32)
     if bias is not None:
         total += tl.load(bias + channels.index, channels.exists, 0.0).to(tl.float32)
-    ACTIVATION: tl.constexpr = SHAPE.activation
-    return tl.sum(tl.where(channels.exists, activation.apply(total, ACTIVATION), 0.0), 1)
+    for tap in tl.static_range(TAPS):
+        place = step + tap - (TAPS - 1)
+        value = tl.load(channels.inputs + (start + place) * token_stride, channels.exists & (place >= 0), 0.0)
+        value = value.to(tl.float32)
+        if tap < TAPS - 1:
+            entries = history + channels.index * pool.row + (SHAPE.history + place) * pool.column
+            value += tl.load(entries, channels.exists & (place < 0), 0.0).to(tl.float32)
+        total += value * tl.load(weight + channels.index * TAPS + tap, channels.exists, 0.0).to(tl.float32)
+    return tl.where(channels.exists, activation.apply(total, ACTIVATION), 0.0)
 
 
 @triton.jit
@@ -107,6 +108,7 @@ def advance(
     slot_count: tl.tensor,
     prefetching_programs: tl.tensor,
     SHAPE: tl.constexpr,
+    ONE_TOKEN: tl.constexpr,  # in every row. Without a loop, far fewer registers hold addresses
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -152,7 +154,7 @@ def advance(
     rate = tl.exp(tl.load(a_log + head).to(tl.float32))
     step_bias = tl.load(dt_bias + head).to(tl.float32)
 
-    for step in range(count):
+    for step in range(1 if ONE_TOKEN else count):
         token = start + step
         forgetting = tl.load(_head_start(a, head, GROUP) + token * a.token).to(tl.float32)
         writing = tl.load(_head_start(b, head, GROUP) + token * b.token).to(tl.float32)
@@ -206,9 +208,9 @@ def _shift(
 ) -> None:
     """Appends a row's tokens to the convolution's state."""
     entry = tl.arange(0, triton.next_power_of_2(HISTORY))[None, :]
-    cells = pool.base + channels.index * pool.row + entry * pool.column
-    is_cell = channels.exists & (entry < HISTORY)
-    inputs = channels.inputs + start * token_stride
+    cells = pool.base + channels.index[:, None] * pool.row + entry * pool.column
+    is_cell = channels.exists[:, None] & (entry < HISTORY)
+    inputs = channels.inputs[:, None] + start * token_stride
     old = tl.load(cells + slot * pool.slot, is_cell, 0.0).to(tl.float32)
     tl.debug_barrier()  # an entry may be read by one thread and overwritten by another
     if next_slots is None:

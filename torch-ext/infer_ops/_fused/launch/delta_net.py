@@ -50,6 +50,7 @@ def delta_net(call: DeltaNetCall) -> None:
         dt_bias=call.dt_bias,
         state_cache=_pool(call.state_cache),
         prefetching_programs=_prefetching_programs(call.state_cache, block),
+        ONE_TOKEN=tokens == rows and call.cu_seqlens is None,
         BLOCK=block,
         num_warps=warps,
         **shared,
