@@ -164,7 +164,14 @@ def fused_experts():
 
 
 def fused_delta_net():
-    shapes = {"q": (2, 3, 2, 4), "k": (2, 3, 2, 4), "v": (2, 3, 4, 5), "z": (2, 3, 4, 5), "a": (2, 3, 4), "b": (2, 3, 4)}
+    shapes = {
+        "q": (2, 3, 2, 4),
+        "k": (2, 3, 2, 4),
+        "v": (2, 3, 4, 5),
+        "z": (2, 3, 4, 5),
+        "a": (2, 3, 4),
+        "b": (2, 3, 4),
+    }
     shapes |= {"conv_weight": (36, 4), "conv_bias": (36,), "a_log": (4,), "dt_bias": (4,), "norm_weight": (5,)}
     shapes |= {"conv_cache": (4, 36, 4), "state_cache": (4, 4, 4, 5)}
     slots = {"state_slots": ints(2, 0), "next_slots": ints([-1, 3, 2], [1, -1, 0])}

@@ -15,7 +15,7 @@ from torch.nn import Module
 from ..._engine.step import Step
 from .. import private
 from ..interface import Pass
-from . import forwards
+from . import forwards, sharing
 from .trace import Call, Tracer
 
 PACKAGE = __name__.removesuffix("._models.fusions")
@@ -65,7 +65,12 @@ def _checked_fusion(call: Call, batch_shape: torch.Size) -> forwards.Fusion | No
 
 def _may_be_skipped(call: Call, hooked: set[Module]) -> bool:
     """Whether nobody would miss it, or a call within it."""
-    return not any(each.leaks or each.module in hooked or _is_patched(each.module) for each in call.walk())
+    return not any(_leaks(each) or each.module in hooked or _is_patched(each.module) for each in call.walk())
+
+
+def _leaks(call: Call) -> bool:
+    """Whether a tensor that it did not return was used later, other than keys and values that a fusion hands on too."""
+    return not set(map(id, call.leaks)) <= set(map(id, sharing.handed_on(call)))
 
 
 def _is_patched(module: Module | None) -> bool:

@@ -1,91 +1,98 @@
-"""Recognises and runs an attention block: projections, norms of heads, rotary embedding, attention, projection."""
+"""Recognises and runs an attention block: projections, norms of heads, rotation, attention, gate and projection."""
 
 import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ... import fused
 from ..._engine.stores.base import Destination
+from ..._fused.arguments import MOST_WEIGHTS
 from ...kv_cache import write_kv
 from .. import interface
 from ..attention_call import SCORING_NAMES, scoring_of
-from . import leaves, rotation
-from .glue import Place, form_of, is_plain, result_of, same, steps_of
-from .leaves import Linear
+from . import heads, leaves, rotation, sharing
+from .glue import Extras, Places, form_of, is_plain, result_of, same, steps_of
+from .heads import Heads, Traced
+from .leaves import Linear, normalized
 from .rotation import Angles, Rotation
+from .sharing import Sharing
 from .trace import Call, tensors_in
 
 
 @dataclass
 class Attention:
     module: weakref.ref[Module]  # it holds this object in turn
-    projections: list[Linear]  # of the queries, keys and values
-    q_norm: fused.Norm | None
-    k_norm: fused.Norm | None
+    projections: list[Linear]
+    queries: Heads
+    keys_and_values: tuple[Heads, Heads] | None  # None if it reads those of an earlier block
+    gates: Heads | None  # their sigmoid multiplies attention's result
     rotation: Rotation | None
-    angles_place: Place | None
-    head_dim: int
+    sharing: Sharing | None
+    places: Places
     mask: Any  # the rest of the call to attention, which is the same in every pass
     arguments: dict[str, Any]
     out: Linear
 
     def __call__(
-        self, x: Tensor, angles: Angles | None, norm: fused.Norm | None = None, residual: Tensor | None = None
+        self, x: Tensor, extras: Extras, norm: fused.Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        batch, tokens, _ = x.shape
-        weights = [each.weight for each in self.projections]
-        biases = [each.bias for each in self.projections]
-        projected = fused.linears(x, weights, biases, norm=norm)
-        q, k, v = (each.view(batch, tokens, -1, self.head_dim) for each in projected)
-        mixed = self._attend(q, k, v, angles)
-        return fused.linear(mixed.reshape(batch, tokens, -1), self.out.weight, self.out.bias, residual=residual)
+        projected = leaves.project(x, self.projections, norm)
+        mixed = self._attend(projected, extras)
+        if self.gates is not None:
+            gates = self.gates.of(projected)
+            mixed = fused.gated_activation(gates, mixed.reshape(gates.shape), "sigmoid")
+        return fused.linear(mixed.reshape(*x.shape[:2], -1), self.out.weight, self.out.bias, residual=residual)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, angles: Angles | None) -> Tensor:
+    def _attend(self, projected: tuple[Tensor, ...], extras: Extras) -> Tensor:
         current = interface.current.get()
         module = self.module()
         assert module is not None
-        if not isinstance(current, interface.StorePass):
-            q, k = self._embed(q, k, v, angles, None)
-            q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-            return current.attend(module, q, k, v, self.mask, self.arguments)
-        q, k = self._embed(q, k, v, angles, current.destination())
-        return current.attend_to_written(module, q, k, v, scoring_of(self.arguments))
+        q = self.queries.of(projected)
+        if self.keys_and_values is None:
+            assert self.sharing is not None
+            no_keys = q[:, :, :0]
+            q, _ = self._embed(q, no_keys, no_keys, None, extras.get("angles"), None)
+            k, v = extras["shared"][self.sharing.key]
+            return current.attend(module, q.transpose(1, 2), k, v, self.mask, self.arguments)
+
+        keys, values = self.keys_and_values
+        v = normalized(values.of(projected), values.norm)
+        destination = current.destination() if isinstance(current, interface.StorePass) else None
+        q, k = self._embed(q, keys.of(projected), v, keys.norm, extras.get("angles"), destination)
+        pair = k.transpose(1, 2), v.transpose(1, 2)
+        if self.sharing is not None:
+            extras["shared"][self.sharing.key] = pair
+        if isinstance(current, interface.StorePass):
+            return current.attend_to_written(module, q, k, v, scoring_of(self.arguments))
+        return current.attend(module, q.transpose(1, 2), *pair, self.mask, self.arguments)
 
     def _embed(
-        self, q: Tensor, k: Tensor, v: Tensor, angles: Angles | None, destination: Destination | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        k_norm: fused.Norm | None,
+        angles: Angles | None,
+        destination: Destination | None,
     ) -> tuple[Tensor, Tensor]:
         """The queries and keys as attention takes them. The keys and values also go to their destination."""
         if self.rotation is None or angles is None:
-            q = normalized(q, self.q_norm)
-            k = normalized(k, self.k_norm)
+            q = normalized(q, self.queries.norm)
+            k = normalized(k, k_norm)
             if destination is not None:
                 write_kv(k, v, *destination)
             return q, k
 
         cos, sin = self.rotation.tables(angles)
         options: dict[str, Any] = {"interleaved": self.rotation.interleaved, "rotary_dim": self.rotation.rotary_dim}
-        options |= {"q_norm": self.q_norm, "k_norm": self.k_norm}
+        options |= {"q_norm": self.queries.norm, "k_norm": k_norm}
         if destination is None:
             return fused.rope(q, k, cos, sin, **options)
         k_cache, v_cache, slots = destination
         return fused.rope_and_write_kv(q, k, v, cos, sin, k_cache, v_cache, slots.view(k.shape[:2]), **options)
-
-
-def normalized(x: Tensor, norm: fused.Norm | None, residual: Tensor | None = None) -> Tensor:
-    if norm is None:
-        return x
-    return fused.rms_norm(x, norm.weight, norm.eps, zero_centered=norm.zero_centered, residual=residual)
-
-
-class Heads(NamedTuple):
-    """One projection of the block's input, after its norm if it has one."""
-
-    linear: Linear
-    norm: fused.Norm | None
-    values: Tensor  # [B, T, heads, dim], as traced
 
 
 def attention(call: Call) -> Attention | None:
@@ -94,37 +101,66 @@ def attention(call: Call) -> Attention | None:
         return None
     *earlier, attended, last = steps
     angles_place, angles = rotation.find_angles(call) or (None, None)
-    if attended.module is not None or not is_plain(call, *tensors_in(angles)):
+    shares = sharing.find(call)
+    is_reader = shares is not None and shares.is_reader
+    borrowed = attended.args[1:3] if is_reader else ()
+    if attended.module is not None or not is_plain(call, *tensors_in(angles), *borrowed):
         return None
     out = leaves.linear(last)
-    if out is None or not same(last.inputs[0], attended.result.flatten(2)) or not same(last.result, result_of(call)):
+    arguments = _constant_arguments(attended)
+    if out is None or arguments is None or not same(last.result, result_of(call)):
         return None
 
     q, k, v = (each.transpose(1, 2) for each in attended.inputs[:3])
-    arguments = _constant_arguments(attended)
-    heads = _find_heads(call.inputs[0], earlier, q, k, v)
-    if arguments is None or heads is None:
+    widths = [each.shape[2:].numel() for each in ((q,) if is_reader else (q, k, v))]
+    projections = heads.find(call.inputs[0], earlier, widths, q.shape[3])
+    if projections is None or len(projections.linears) > MOST_WEIGHTS or not q.shape[3] == k.shape[3] == v.shape[3]:
         return None
     for candidate in [*(rotation.candidates(angles, q.shape[3]) if angles else ()), None]:
-        queries = next((each for each in heads if rotation.gives(candidate, angles, each.values, q)), None)
+        queries = _source(projections.offers, q, candidate, angles)
         if queries is not None:
             break
-    keys = next((each for each in heads if rotation.gives(candidate, angles, each.values, k)), None)
-    values = next((each for each in heads if each.norm is None and same(each.values, v)), None)
-    if queries is None or keys is None or values is None:
+    keys = _source(projections.offers, k, candidate, angles)
+    values = _source(projections.offers, v, None, None)
+    keys_and_values = None if keys is None or values is None else (keys, values)
+    gates = _gates(projections.offers, attended.result, last.inputs[0])
+    if queries is None or (keys_and_values is None) != is_reader:
         return None
+    if gates is None and not same(last.inputs[0], attended.result.flatten(2)):
+        return None
+    if not projections.are_all_used([each for each in (queries, keys, values, gates) if each is not None]):
+        return None
+
+    places: Places = {}
+    if candidate is not None and angles_place is not None:
+        places["angles"] = angles_place
+    if shares is not None:
+        places["shared"] = shares.place
     return Attention(
         module=weakref.ref(call.module),
-        projections=[queries.linear, keys.linear, values.linear],
-        q_norm=queries.norm,
-        k_norm=keys.norm,
+        projections=projections.linears,
+        queries=queries,
+        keys_and_values=keys_and_values,
+        gates=gates,
         rotation=candidate,
-        angles_place=None if candidate is None else angles_place,
-        head_dim=q.shape[3],
+        sharing=shares,
+        places=places,
         mask=attended.args[3],
         arguments=arguments,
         out=out,
     )
+
+
+def _source(offers: list[Traced], wanted: Tensor, turn: Rotation | None, angles: Angles | None) -> Heads | None:
+    return next((each.heads for each in offers if rotation.gives(turn, angles, each.values, wanted)), None)
+
+
+def _gates(offers: list[Traced], mixed: Tensor, gated: Tensor) -> Heads | None:
+    for each in offers:
+        may_gate = each.heads.norm is None and each.values.shape == mixed.shape
+        if may_gate and same(gated, mixed.flatten(2) * each.values.flatten(2).sigmoid()):
+            return each.heads
+    return None
 
 
 def _constant_arguments(attended: Call) -> dict[str, Any] | None:
@@ -136,32 +172,3 @@ def _constant_arguments(attended: Call) -> dict[str, Any] | None:
         elif name in SCORING_NAMES:
             return None
     return arguments
-
-
-def _find_heads(x: Tensor, steps: list[Call], q: Tensor, k: Tensor, v: Tensor) -> list[Heads] | None:
-    """None unless the steps are three projections of `x`, or one that joins them, and norms of their heads."""
-    of_x = [step for step in steps if step.inputs and same(step.inputs[0], x)]
-    norm_steps = [step for step in steps if step not in of_x]
-    linears = leaves.all_of(leaves.linear, of_x)
-    norms = leaves.all_of(leaves.norm, norm_steps)
-    dim = q.shape[3]
-    if linears is None or norms is None or not dim == k.shape[3] == v.shape[3]:
-        return None
-    results = [step.result for step in of_x]
-    widths = [each.shape[2] * dim for each in (q, k, v)]
-    if len(linears) == 1 and results[0].shape[-1] == sum(widths):
-        linears = linears[0].split(widths)
-        results = results[0].split(widths, dim=-1)
-    if sorted(result.shape[-1] for result in results) != sorted(widths):
-        return None
-
-    heads = []
-    for linear, result in zip(linears, results, strict=True):
-        own = Heads(linear, None, result.unflatten(-1, (-1, dim)))
-        for step, norm in zip(norm_steps, norms, strict=True):
-            if own.norm is None and same(step.inputs[0], own.values):
-                own = Heads(linear, norm, step.result)
-            elif own.norm is None and same(step.inputs[0], own.values.transpose(1, 2)):
-                own = Heads(linear, norm, step.result.transpose(1, 2))
-        heads.append(own)
-    return heads if sum(each.norm is not None for each in heads) == len(norms) else None

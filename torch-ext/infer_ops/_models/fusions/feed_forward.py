@@ -1,19 +1,16 @@
-"""Recognises and runs a layer's feed-forward block: a gated MLP, or a mixture of experts."""
+"""Recognises and runs a layer's feed-forward block: a gated MLP, a mixture of experts, or both side by side."""
 
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ... import fused
-from . import leaves
-from .glue import form_of, is_plain, result_of, same, same_rows, steps_of
-from .leaves import Linear, Router
+from . import leaves, routing
+from .experts import Experts, experts
+from .glue import first_tensor, form_of, is_plain, result_of, same, same_rows, steps_of
+from .leaves import Linear, normalized
+from .routing import Router
 from .trace import Call
-
-EXPERTS_TOLERANCE = 0.03
-TRIAL_GATE = 2.0  # activations bend around here. Near 0 they are linear, and a gate cannot be told from an up
 
 
 @dataclass
@@ -23,40 +20,48 @@ class Mlp:
     down: Linear
     activation: str
 
-    def __call__(self, x: Tensor, norm: fused.Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, norm: fused.Norm | None = None, residual: Tensor | None = None, row_gate: Tensor | None = None
+    ) -> Tensor:
         parameters = self.gate.weight, self.up.weight, self.gate.bias, self.up.bias
         inner = fused.gated_linear(x, *parameters, activation=self.activation, norm=norm)
-        return fused.linear(inner, self.down.weight, self.down.bias, residual=residual)
-
-
-@dataclass
-class Experts:
-    gate_up: Tensor
-    down: Tensor
-    activation: str
-
-    def __call__(
-        self,
-        x: Tensor,
-        indices: Tensor,
-        weights: Tensor,
-        norm: fused.Norm | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        return fused.experts(
-            x, self.gate_up, self.down, indices, weights, activation=self.activation, norm=norm, residual=residual
-        )
+        return fused.linear(inner, self.down.weight, self.down.bias, residual=residual, gate=row_gate)
 
 
 @dataclass
 class Mixture:
     router: Router
     experts: Experts
+    shared: Mlp | None  # an expert that every token takes
+    shared_gate: Linear | None  # with one output, whose sigmoid multiplies that expert's result
 
     def __call__(self, x: Tensor, norm: fused.Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        logits = fused.linear(x, self.router.weight, norm=norm)
-        weights, indices = fused.top_k_routing(logits, self.router.k, renormalize=self.router.renormalize)
+        row_gate = None
+        if self.shared_gate is None:
+            logits = fused.linear(x, self.router.linear.weight, self.router.linear.bias, norm=norm)
+        else:
+            logits, row_gate = leaves.project(x, [self.router.linear, self.shared_gate], norm)
+        weights, indices = self.router.choose(logits)
+        if self.shared is not None:
+            residual = self.shared(x, norm, residual, row_gate)
         return self.experts(x, indices, weights, norm, residual)
+
+
+@dataclass
+class MlpBesideExperts:
+    """Each of the two has a norm after it. The layer's norm is the MLP's alone: the router and experts have theirs."""
+
+    mlp: Mlp
+    after_mlp: fused.Norm
+    router: Router
+    before_experts: fused.Norm
+    experts: Experts
+    after_experts: fused.Norm
+
+    def __call__(self, x: Tensor, norm: fused.Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        dense = normalized(self.mlp(x, norm), self.after_mlp, residual)
+        weights, indices = self.router.choose(fused.linear(x, self.router.linear.weight, norm=self.router.norm))
+        return normalized(self.experts(x, indices, weights, self.before_experts), self.after_experts, dense)
 
 
 def mlp(call: Call) -> Mlp | None:
@@ -92,52 +97,51 @@ def mlp(call: Call) -> Mlp | None:
     return None
 
 
-def experts(call: Call) -> Experts | None:
-    """A module that takes tokens, indices and weights, and has all its experts in two tensors."""
-    weights = leaves.own_weights(call.module)
-    if (
-        weights is None
-        or len(weights) != 2
-        or any(each.dim() != 3 or not each.is_contiguous() for each in weights.values())
-    ):
-        return None
-    if form_of(call) != (0, None) or len(call.args) != 3 or len(call.inputs) != 3 or call.clamps:
-        return None
-    if len({child.module for child in call.children}) != 1:
-        return None
-    activation = leaves.activation(call.children[0])
-    down, gate_up = sorted(weights.values(), key=Tensor.numel)
-    count, hidden, inner = down.shape
-    x = call.inputs[0]
-    if activation is None or gate_up.shape != (count, 2 * inner, hidden) or x.shape[1:] != (hidden,):
-        return None
-    found = Experts(gate_up, down, activation)
-    return found if x.dtype == gate_up.dtype == down.dtype and _agrees_where_gates_bend(call, found) else None
-
-
-def _agrees_where_gates_bend(call: Call, found: Experts) -> bool:
-    assert call.module is not None
-    x, indices, weights = (each[:1] for each in call.inputs)
-    if indices.dtype != torch.int64 or indices.dim() != 2 or weights.shape != indices.shape:
-        return False
-    gates = F.linear(x, found.gate_up[0]).float()
-    x = (x * (TRIAL_GATE / gates.square().mean().sqrt())).to(x.dtype)
-    weights = torch.linspace(0.25, 1, weights.numel()).view_as(weights).to(weights)
-    expected = call.module(x, indices, weights).float()
-    return bool((found(x, indices, weights) - expected).norm() < EXPERTS_TOLERANCE * expected.norm())
-
-
 def mixture(call: Call) -> Mixture | None:
+    """It may also return its routing, which the fusion does not."""
     steps = steps_of(call)
-    if form_of(call) is None or len(steps) != 2 or not is_plain(call):
+    result = first_tensor(call)
+    if result is None or not 2 <= len(steps) <= 4 or not is_plain(call) or result.shape != call.inputs[0].shape:
         return None
-    router = leaves.router(steps[0])
-    chosen = experts(steps[1])
-    if router is None or chosen is None:
+    if not all(step.inputs and same_rows(step.inputs[0], call.inputs[0]) for step in steps):
         return None
-    _, weights, indices = steps[0].result
-    x, given_indices, given_weights = steps[1].inputs
-    is_routed = same(given_indices, indices) and same(given_weights, weights.to(given_weights.dtype))
-    reads_x = same_rows(steps[0].inputs[0], call.inputs[0]) and same_rows(x, call.inputs[0])
-    returns_sum = result_of(call).shape == call.inputs[0].shape and same_rows(steps[1].result, result_of(call))
-    return Mixture(router, chosen) if is_routed and reads_x and returns_sum else None
+    routes, router = leaves.take(routing.router, steps)
+    chooses, chosen = leaves.take(experts, steps)
+    shares, shared = leaves.take(mlp, steps)
+    gates, shared_gate = leaves.take(leaves.linear, steps)
+    if steps or routes is None or chooses is None or not _is_routed(routes, chooses):
+        return None
+
+    total = chooses.result
+    if shares is not None and gates is not None and gates.result.shape[-1] == 1:
+        total = total + (gates.result.sigmoid() * result_of(shares)).reshape(total.shape)
+    elif gates is not None:
+        return None
+    elif shares is not None:
+        total = total + result_of(shares).reshape(total.shape)
+    return Mixture(router, chosen, shared, shared_gate) if same_rows(total, result) else None
+
+
+def beside_experts(
+    dense: Mlp, dense_result: Tensor, x: Tensor, steps: list[Call]
+) -> tuple[MlpBesideExperts, Tensor] | None:
+    """Of the five steps that follow an MLP in a layer whose hidden states are `x`. Also returns the traced sum."""
+    if len(steps) != 5:
+        return None
+    after_mlp, routes, before, chooses, after = steps
+    norms = leaves.all_of(leaves.norm, [after_mlp, before, after])
+    router = routing.normalizing_router(routes)
+    chosen = None if router is None else experts(chooses)
+    if norms is None or router is None or chosen is None or not _is_routed(routes, chooses):
+        return None
+    sources = dense_result, x, x, before.result, chooses.result
+    if not all(same_rows(step.inputs[0], source) for step, source in zip(steps, sources, strict=True)):
+        return None
+    block = MlpBesideExperts(dense, norms[0], router, norms[1], chosen, norms[2])
+    return block, after_mlp.result.reshape(x.shape) + after.result.reshape(x.shape)
+
+
+def _is_routed(routes: Call, chooses: Call) -> bool:
+    _, weights, indices = routes.result
+    _, given_indices, given_weights = chooses.inputs
+    return same(given_indices, indices) and same(given_weights, weights.to(given_weights.dtype))

@@ -1,7 +1,8 @@
 """Turns what was recognised into a `forward` for the module, and checks it against the module's own."""
 
+import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from torch.nn import Module
 from ... import fused
 from .. import interface, private
 from . import feed_forward, leaves
-from .attention import attention, normalized
-from .glue import Form, Place, arguments_of, form_of, pick
+from .attention import attention
+from .experts import experts
+from .glue import Extras, Form, Places, arguments_of, form_of, pick
 from .layer import layer
-from .trace import Call, tensors_in
+from .trace import Call, Place, tensors_in
 
 # Of the result's length. TF32 is as fp16.
 TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005, torch.float32: 0.005}
@@ -33,17 +35,17 @@ def recognise(call: Call) -> Fusion | None:
     if linear := leaves.linear(call):
         return Fusion("linear", lambda x: fused.linear(x, linear.weight, linear.bias))
     if norm := leaves.norm(call):
-        return Fusion("norm", lambda x: normalized(x, norm))
+        return Fusion("norm", lambda x: leaves.normalized(x, norm))
     if whole := layer(call):
-        return Fusion("layer", _with_angles(whole, form, whole.angles_place))
+        return Fusion("layer", _with_extras(whole, form, whole.places))
     if attends := attention(call):
-        return Fusion("attention", _with_angles(attends, form, attends.angles_place))
+        return Fusion("attention", _with_extras(attends, form, attends.places))
     if mlp := feed_forward.mlp(call):
         return Fusion("mlp", _of_hidden_states(mlp, form))
     if mixture := feed_forward.mixture(call):
         return Fusion("mixture", _of_hidden_states(mixture, form))
-    if experts := feed_forward.experts(call):
-        return Fusion("experts", experts)
+    if chosen := experts(call):
+        return Fusion("experts", chosen)
     return None
 
 
@@ -54,10 +56,10 @@ def _of_hidden_states(block: Callable[[Tensor], Tensor], form: Form) -> Callable
     return forward
 
 
-def _with_angles(block: Callable[[Tensor, Any], Tensor], form: Form, angles_place: Place | None) -> Callable[..., Any]:
+def _with_extras(block: Callable[[Tensor, Extras], Tensor], form: Form, places: Places) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        angles = None if angles_place is None else pick(angles_place, args, kwargs)
-        return form.wrap(block(pick(form.place, args, kwargs), angles))
+        extras = {name: pick(place, args, kwargs) for name, place in places.items()}
+        return form.wrap(block(pick(form.place, args, kwargs), extras))
 
     return forward
 
@@ -129,10 +131,16 @@ def _trial_arguments(call: Call, batch_shape: torch.Size, token: int) -> tuple[t
             return tensor[token : token + 1]
         return tensor
 
+    def of_heads_of_one_token(tensor: Tensor) -> Tensor:
+        return of_one_token(tensor.transpose(1, 2)).transpose(1, 2) if tensor.dim() == 4 else tensor
+
     arguments: dict[Place, Any] = {}
     for place, value in arguments_of(call):
         if not arguments:
             value = call.inputs[0] * TRIAL_SCALE
+        if isinstance(value, MutableMapping):  # it may hold an earlier layer's keys and values
+            value = copy.copy(value)
+            value.update(private.tree_map_only(Tensor, of_heads_of_one_token, dict(value)))
         arguments[place] = (
             private.tree_map_only(Tensor, of_one_token, value) if isinstance(value, (Tensor, tuple)) else value
         )

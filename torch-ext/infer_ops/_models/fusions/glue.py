@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .trace import Call, passes_through
+from .trace import Call, Place, passes_through
 
-# Glue of these alone is a polynomial, so what it does to noise it does to all values. A clamp, say, is not.
-POLYNOMIAL = frozenset(
-    """add add_ __add__ __radd__ __iadd__ sub __sub__ mul mul_ __mul__ __rmul__ __imul__ neg __neg__
+# Glue of these alone is analytic, so what it does to noise it does to all values. A clamp, say, is not.
+ANALYTIC = frozenset(
+    """add add_ __add__ __radd__ __iadd__ sub __sub__ mul mul_ __mul__ __rmul__ __imul__ neg __neg__ sigmoid
     __getitem__ cat chunk clone contiguous expand flatten permute repeat_interleave reshape split squeeze stack
     transpose unbind unflatten unsqueeze view view_as float to type_as""".split()
 )
 
-Place = int | str  # of an argument: its position or its keyword
+Extras = dict[str, Any]  # what a block needs beside the hidden states: "angles", "shared" and "layer_input"
+Places = dict[str, Place]  # where those are among its arguments
 
 
 class Form(NamedTuple):
@@ -39,14 +40,22 @@ def arguments_of(call: Call) -> list[tuple[Place, Any]]:
 
 def form_of(call: Call) -> Form | None:
     """None unless the first argument is a tensor, and the result is one tensor of its dtype."""
+    if first_tensor(call) is None:
+        return None
+    place, _ = arguments_of(call)[0]
+    if type(call.result) is not tuple:
+        return Form(place, None)
+    _, *rest = call.result
+    return Form(place, len(rest)) if all(each is None for each in rest) else None
+
+
+def first_tensor(call: Call) -> Tensor | None:
+    """Its result, or the first of several. None unless that and its first argument are tensors of one dtype."""
     arguments = arguments_of(call)
-    if not arguments or not isinstance(arguments[0][1], Tensor):
+    first = call.result[0] if type(call.result) is tuple and call.result else call.result
+    if not arguments or not isinstance(arguments[0][1], Tensor) or not isinstance(first, Tensor):
         return None
-    place, x = arguments[0]
-    first, *rest = call.result if type(call.result) is tuple and call.result else [call.result]
-    if not isinstance(first, Tensor) or first.dtype != x.dtype or any(each is not None for each in rest):
-        return None
-    return Form(place, len(rest) if type(call.result) is tuple else None)
+    return first if first.dtype == arguments[0][1].dtype else None
 
 
 def result_of(call: Call) -> Tensor:
@@ -61,9 +70,9 @@ def steps_of(call: Call) -> list[Call]:
 
 
 def is_plain(call: Call, *may_read: Tensor) -> bool:
-    """Whether its glue is a polynomial of its first argument, of `may_read` and of its children's results."""
+    """Whether its glue is an analytic function of its first argument, `may_read` and its children's results."""
     _, x = arguments_of(call)[0]
-    return call.functions <= POLYNOMIAL and reads_only(call, x, *may_read)
+    return call.functions <= ANALYTIC and reads_only(call, x, *may_read)
 
 
 def reads_only(call: Call, *allowed: Tensor) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .glue import Place, arguments_of, same
-from .trace import Call
+from .glue import arguments_of, same
+from .trace import Call, Place
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, as [B, T, width]
 

@@ -1,13 +1,14 @@
 """Runs a model once, and records which module calls which, with what, and what it does between those calls.
 
 Each innermost module's result is replaced by noise. So a caller's own code, its *glue*, shows in the recorded tensors
-whatever the weights are, and two tensors are equal only if one came from the other.
+whatever the weights are, and two tensors are equal only if one came from the other. For the same reason, glue
+gets noise in place of its module's own vectors, which often start as ones.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,14 @@ from ..interface import Pass
 QUERIES_OF_LAYOUT = {"__get__", "size", "dim"}  # they read no values, unless they return a tensor
 
 CLAMPS = "clamp", "clip", "hardtanh", "minimum", "maximum"
+
+Place = int | str  # of an argument: its position or its keyword
+Entries = dict[tuple[Place, Any], Any]  # of the mappings among the arguments, by place and key
+
+
+class StandIn(NamedTuple):
+    real: Tensor
+    noise: Tensor
 
 
 @dataclass(eq=False)
@@ -35,8 +44,12 @@ class Call:
     functions: set[str] = field(default_factory=set)  # those of torch that its glue called
     reads: list[Tensor] = field(default_factory=list)  # the tensors that its glue read but did not make
     clamps: bool = False  # its glue limits a float. A test on values could not tell, if the limit is high
+    bounds: set[float] = field(default_factory=set)  # the numbers that it limits them to
+    stand_ins: dict[int, StandIn] = field(default_factory=dict)  # by the id of the real vector
+    entries: Entries = field(default_factory=dict)  # at the start
+    new_entries: Entries = field(default_factory=dict)
     has_ended: bool = False
-    leaks: bool = False  # a tensor that it made and did not return was used later
+    leaks: list[Tensor] = field(default_factory=list)  # it made them and did not return them, and they were used later
 
     def walk(self) -> Iterator["Call"]:
         yield self
@@ -52,6 +65,20 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, (tuple, list)):
         return [tensor for each in value for tensor in tensors_in(each)]
     return []
+
+
+def _entries(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entries:
+    arguments: list[tuple[Place, Any]] = [*enumerate(args), *kwargs.items()]
+    mappings = [(place, value) for place, value in arguments if isinstance(value, MutableMapping)]
+    return {(place, key): value for place, mapping in mappings for key, value in mapping.items()}
+
+
+def _own_vectors(module: Module | None) -> list[Tensor]:
+    """Of a module that has others within it."""
+    if module is None or next(module.children(), None) is None:
+        return []
+    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    return [tensor for tensor in tensors if tensor.dim() == 1 and tensor.is_floating_point()]
 
 
 def passes_through(module: Module | None) -> bool:
@@ -88,14 +115,19 @@ class Tracer(TorchFunctionMode, Pass):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        made = tensors_in(result)
-        name = getattr(func, "__name__", "")
-        if self._is_paused or (name in QUERIES_OF_LAYOUT and not made):
-            return result
+        kwargs = kwargs or {}
+        if self._is_paused:
+            return func(*args, **kwargs)
         call = self._stack[-1]
+        name = getattr(func, "__name__", "")
+        result = func(*(args if name in QUERIES_OF_LAYOUT else self._with_stand_ins(call, args)), **kwargs)
+        made = tensors_in(result)
+        if name in QUERIES_OF_LAYOUT and not made:
+            return result
         call.functions.add(name)
-        call.clamps |= name.strip("_").startswith(CLAMPS) and any(tensor.is_floating_point() for tensor in made)
+        if name.strip("_").startswith(CLAMPS) and any(tensor.is_floating_point() for tensor in made):
+            call.clamps = True
+            call.bounds |= {float(each) for each in (*args, *kwargs.values()) if type(each) in (int, float)}
         given = tensors_in((args, kwargs))
         call.reads += [tensor for tensor in given if self._use(tensor) is not call]
         for tensor in made:
@@ -103,11 +135,18 @@ class Tracer(TorchFunctionMode, Pass):
                 self._makers[id(tensor)] = tensor, call
         return result
 
+    def _with_stand_ins(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
+        vectors = {id(vector) for vector in _own_vectors(call.module)}
+        for each in args:
+            if id(each) in vectors and id(each) not in call.stand_ins:
+                call.stand_ins[id(each)] = StandIn(each, self._noise(each))
+        return [call.stand_ins[id(each)].noise if id(each) in vectors else each for each in args]
+
     def _use(self, tensor: Tensor) -> Call | None:
         """Returns the call that made it."""
         _, maker = self._makers.get(id(tensor), (None, None))
         if maker is not None and maker.has_ended:
-            maker.leaks = True
+            maker.leaks.append(tensor)
         return maker
 
     def _begin(self, module: Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -115,13 +154,15 @@ class Tracer(TorchFunctionMode, Pass):
         for tensor in given:
             self._use(tensor)
         with self._paused():
-            call = Call(module, args, kwargs, [tensor.clone() for tensor in given])
+            call = Call(module, args, kwargs, [tensor.clone() for tensor in given], entries=_entries(args, kwargs))
         self._stack[-1].children.append(call)
         self._stack.append(call)
 
     def _end(self, module: Module | None, _: Any, result: Any) -> Any:
         call = self._stack.pop()
         call.has_ended = True
+        entries = _entries(call.args, call.kwargs)
+        call.new_entries = {key: value for key, value in entries.items() if value is not call.entries.get(key)}
         with self._paused():
             is_innermost = not call.children and not passes_through(module)
             is_rotary = module is not None and rotary.is_rotary(module)
