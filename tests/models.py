@@ -26,6 +26,16 @@ SIZES = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+HYBRID = ["linear_attention", "full_attention"]
+DELTA_NET = {
+    "layer_types": HYBRID,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
@@ -35,6 +45,20 @@ FAMILIES = {
     "cohere2": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET | EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 16},
+    "granitemoehybrid": MAMBA | {"layer_types": HYBRID, "num_local_experts": 0, "shared_intermediate_size": 32},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 1,
+        "chunk_size": 8,
+    },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
     "phi": {"partial_rotary_factor": 0.5},
     "deepseek_v3": {
         "num_key_value_heads": 4,
@@ -67,6 +91,8 @@ def tiny(family, device, **changes):
     for name, weight in model.named_parameters():
         if name.endswith(("norm.weight", "bias", "sinks")):  # they start as ones or zeros, which would hide a fault
             weight += 0.2 * torch.randn_like(weight)
+        if name.endswith("A_log"):  # a state must fade slowly, or a wrong one would not show
+            weight.uniform_(-4, -2)
     return model.to(device)
 
 

@@ -1,6 +1,7 @@
 """Fixtures for the tests of the engine."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ class Tape(TorchDispatchMode):
 
 
 def record(function, device, pool):
-    with Tape() as tape:
+    with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True), Tape() as tape:
         function()
     return tape
 

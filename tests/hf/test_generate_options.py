@@ -151,7 +151,6 @@ def test_combinations_are_refused_by_name(ops, model):
         (model, {"assistant_model": model, "num_assistant_tokens_schedule": "heuristic"}, "schedule"),
         (model, {"assistant_model": models.tiny("llama", "meta")}, "more than one device"),
         (models.tiny("llama", "cpu", attention_dropout=0.1).train(), {}, "dropout"),
-        (models.tiny("lfm2", "cpu", layer_types=["conv", "full_attention"]), {}, "state is not keys and values"),
         (models.tiny("bloom", "cpu"), {}, "attention interface"),
         (models.tiny("mpt", "cpu"), {}, "mpt, which does not attend through"),
         (model, {"assistant_model": models.tiny("mpt", "cpu")}, "mpt, which does not attend through"),

@@ -6,7 +6,7 @@ import torch
 from .._runtime.sizes import ceil_div, power_of_two
 from .request import NO_TOKEN, Variant
 from .step import Plan, Work
-from .stores import tables
+from .stores import pieces, tables
 from .stores.paged import PagedStore
 
 MAX_CAPTURED_TOKENS = 1024  # a longer prefill takes so long that the host's time no longer shows
@@ -36,6 +36,8 @@ def decode_plan(works: list[Work], variant: Variant, store: PagedStore, width: i
             positions[row] += np.arange(width).clip(max=len(drafts))
     arrays = {"tokens": tokens, "positions": positions}
     arrays |= tables.for_decode(store, works, rows, width, _table_width(works, store, width))
+    if store.mixers:
+        arrays |= pieces.for_decode(works, rows, width)
     return Plan(works, variant, True, arrays, sampled=works, may_capture=pads, pending=pending)
 
 
@@ -44,7 +46,7 @@ def prefill_plan(works: list[Work], variant: Variant, store: PagedStore, pads: b
     ends = np.cumsum([work.end - work.start for work in works])
     total = int(ends[-1])
     has_embeds = reads_embeds(works[0])
-    pads = pads and total <= MAX_CAPTURED_TOKENS and not has_embeds
+    pads = pads and total <= MAX_CAPTURED_TOKENS and not has_embeds and not store.mixers
     rows = bucket(len(works)) if pads else len(works)
     width = total
     if pads and total > 1:  # a single token, as after a prompt that was all in the cache, has faster kernels
@@ -71,6 +73,8 @@ def prefill_plan(works: list[Work], variant: Variant, store: PagedStore, pads: b
 
     arrays = {"tokens": tokens, "positions": positions, "keep": np.array(keep, np.int64)}
     arrays |= tables.for_prefill(store, works, rows, width, _table_width(works, store, 0))
+    if store.mixers:
+        arrays |= pieces.for_prefill(works, may_pad=all(mixer.may_pad for mixer in store.mixers))
     plan = Plan(works, variant, False, arrays, sampled, may_capture=pads, pending=pending)
     if has_embeds:
         parts = [request.embeds[start:end] for request, start, end, _ in works if request.embeds is not None]

@@ -61,7 +61,13 @@ class Assistant(Drafter):
     """A smaller model continues a shadow of each request, with the same noise, which makes them agree more often."""
 
     def __init__(
-        self, count: int, shadows: dict[Request, Request], context: int, vocabulary: int, run: Callable[[], None]
+        self,
+        count: int,
+        shadows: dict[Request, Request],
+        context: int,
+        vocabulary: int,
+        run: Callable[[], None],
+        has_state: bool = False,
     ) -> None:
         """`run` advances the shadows as far as their allowances. `context` and `vocabulary` are the assistant's."""
         super().__init__(count)
@@ -69,6 +75,7 @@ class Assistant(Drafter):
         self._context = context
         self._vocabulary = vocabulary
         self._run = run
+        self._has_state = has_state
 
     def propose(self, requests: list[Request]) -> list[Drafts]:
         for request, shadow in self._shadows.items():
@@ -83,13 +90,15 @@ class Assistant(Drafter):
 
     def _catch_up(self, request: Request) -> int:
         """Takes the shadow's rejected drafts back. Returns how many it is to make."""
-        room = min(self.room(request), self._context - len(request.tokens))
+        room = min(self.room(request), self._context - len(request.tokens) - int(self._has_state))
         if room <= 0 or request not in self._shadows:
             return 0
         shadow = self._shadows[request]
         # Its last draft may have been accepted without having been read. All shadows read two tokens, to share a step.
-        shadow.computed = min(shadow.computed, max(len(request.tokens) - 2, request.prompt_length))
+        # With recurrent state, that step would have no graph. So such a shadow makes a spare draft, and reads one.
+        unread, spare = (1, 1) if self._has_state else (2, 0)
+        shadow.computed = min(shadow.computed, max(len(request.tokens) - unread, request.prompt_length))
         tokens = np.array(request.tokens, np.int64)
         shadow.tokens = array("q", np.where(tokens < self._vocabulary, tokens, 0).tobytes())
-        shadow.allowance = request.new_count + room
+        shadow.allowance = request.new_count + room + spare
         return room

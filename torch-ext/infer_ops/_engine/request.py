@@ -59,6 +59,7 @@ class Request:
 
     computed: int = 0  # the tokens whose keys and values are stored
     pages: list[list[int]] = field(default_factory=list)  # for each group of layers
+    states: dict[int, int] = field(default_factory=dict)  # the slot of its recurrent state after so many tokens
     branch_points: list[int] = field(default_factory=list)  # lengths of prefixes that later requests will share
     pending: int = 0  # how many of its last tokens have not reached the host
     allowance: int = sys.maxsize  # it waits once it has this many new tokens

@@ -64,6 +64,7 @@ class PagedScheduler(Scheduler):
         self._running: list[Request] = []  # earliest first
         self.finished = 0  # requests that have left
         self._waiting, self._leads = order_for_sharing(requests)
+        store.draft_tokens = 0 if drafter is None else drafter.count
         store.expect(self._waiting, [self._leads[request].shared for request in self._waiting], MAX_ROWS)
 
     def plan(self) -> Plan | None:
@@ -81,11 +82,16 @@ class PagedScheduler(Scheduler):
             self._chunk_tokens = tokens // 2
         elif len(plan.works) > 1:
             self._max_rows = len(plan.works) // 2
-        elif self.store.device_bytes > 2 * self.store.pages.bytes_of([len(own) for own in plan.works[0].request.pages]):
+        elif self.store.device_bytes > 2 * self._bytes_of(plan.works[0].request):
             self._start_over(most_bytes=self.store.device_bytes // 2)
         else:
             return False
         return True
+
+    def _bytes_of(self, request: Request) -> int:
+        slot_bytes = sum(mixer.slot_bytes for mixer in self.store.mixers)
+        slots = 3 + self.store.draft_tokens + self.store.rewind_tokens
+        return self.store.pages.bytes_of([len(own) for own in request.pages]) + slots * slot_bytes
 
     def _retire(self) -> None:
         for request in list(self._running):
@@ -170,7 +176,7 @@ class PagedScheduler(Scheduler):
         works: list[Work] = []
         for request, own_drafts in zip(ready, drafts, strict=True):
             start = request.computed
-            if request.pages and self._reserve(request, start + width, works):
+            if request.is_decoding and self._reserve(request, start + width, works):  # unless just set aside
                 works.append(Work(request, start, start + 1, own_drafts))
         if not works:
             return None

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 from torch.nn import Module
 
 from .._engine.step import Step
-from .._engine.stores.base import Destination, Scoring, Store
+from .._engine.stores.base import Destination, Scoring, StatePools, Store
 from ..kv_cache import write_kv
 from .attention_call import model_type, scoring_of
 from .errors import refuse
@@ -50,6 +50,16 @@ def _refuse_edit() -> NoReturn:
     refuse("models that compute with their attention mask")
 
 
+class Mixing(Protocol):
+    """What a pass needs of a `mixers.Mixer`."""
+
+    index: int
+
+    def run(self, x: Tensor, states: list[Tensor] | None, real: Tensor | None) -> tuple[list[Tensor], list[Tensor]]: ...
+
+    def examine(self, index: int, x: Tensor) -> None: ...
+
+
 class Pass(ABC):
     """One forward pass. Layers are numbered in the order in which they attend."""
 
@@ -59,6 +69,15 @@ class Pass(ABC):
     @abstractmethod
     def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
         """From `[B, heads, T, dim]` to `[B, T, heads, dim]`."""
+
+    def mix(self, mixer: Mixing, x: Tensor) -> list[Tensor]:
+        """The outputs of a recurrent block. Without a store, each row is a text of its own."""
+        outputs, _ = mixer.run(x, None, None)
+        return outputs
+
+    def state_pools(self, mixer: Mixing) -> StatePools | None:
+        """See `Store.state_pools`."""
+        return None
 
 
 class StorePass(Pass):
@@ -76,6 +95,12 @@ class StorePass(Pass):
         if destination is not None:
             write_kv(k, v, *destination)
         return self.attend_to_written(module, q, k, v, scoring_of(arguments))
+
+    def mix(self, mixer: Mixing, x: Tensor) -> list[Tensor]:
+        return self.store.mix(mixer.index, x, self.step, mixer.run)
+
+    def state_pools(self, mixer: Mixing) -> StatePools | None:
+        return self.store.state_pools(mixer.index, self.step)
 
     def destination(self) -> Destination | None:
         return self.store.destination(self.layers, self.step)

@@ -42,6 +42,11 @@ def layer_kinds(config: Any) -> list[Kind]:
     return kinds
 
 
+def is_recurrent(config: Any) -> bool:
+    """Whether no layer attends."""
+    return set(layer_kinds(config)) == {Kind.RECURRENT}
+
+
 def window_sizes(config: Any) -> list[int | None]:
     """None for a layer that keeps every token. Some models declare a window that their longest context cannot fill."""
     from transformers import DynamicCache

@@ -167,11 +167,24 @@ def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
 
     `stop_strings` then fails for want of a tokenizer before that function runs, so it cannot mend this itself. Calls
     with any other `custom_generate`, or with none, are left as they are. The assistant travels as `draft_model`, since
-    transformers would refuse one whose vocabulary is padded differently.
+    transformers would refuse one whose vocabulary is padded differently. Release 5.17 would also refuse drafts for
+    a model with recurrent state, which only its own loop cannot take back.
     """
     from transformers import GenerationMixin
+    from transformers.generation import GenerationMode
 
     original = GenerationMixin._extract_generation_mode_kwargs
+    original_validate = GenerationMixin._validate_generation_mode
+
+    class OwnArguments(dict[str, Any]):
+        pass
+
+    @functools.wraps(original_validate)
+    def validate(model: Any, mode: Any, config: Any, arguments: dict[str, Any]) -> Any:
+        is_stateful = getattr(model, "_is_stateful", False)
+        if isinstance(arguments, OwnArguments) and mode == GenerationMode.ASSISTED_GENERATION and is_stateful:
+            mode = GenerationMode.SAMPLE if config.do_sample else GenerationMode.GREEDY_SEARCH
+        return original_validate(model, mode, config, arguments)
 
     @functools.wraps(original)
     def extract(model: Any, custom_generate: Any, kwargs: dict[str, Any], *args: Any, **others: Any) -> Any:
@@ -182,9 +195,10 @@ def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
             arguments["fuse"] = kwargs.pop("fuse")
         if "assistant_model" in arguments:
             arguments["draft_model"] = arguments.pop("assistant_model")
-        return arguments
+        return OwnArguments(arguments)
 
     GenerationMixin._extract_generation_mode_kwargs = extract
+    GenerationMixin._validate_generation_mode = validate
 
 
 def special_tokens(generation_config: Any) -> tuple[list[int], list[int]]:

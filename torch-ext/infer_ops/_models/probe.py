@@ -1,8 +1,8 @@
 """Runs a model on a few tokens to learn its layers, and to check what our loop assumes of it.
 
-The loop packs requests into one row, cuts them into chunks and keeps nothing but keys and values. That is right only if
-everything outside attention depends on a token and its position alone. So the probe repeats two tokens at two
-positions all over a batch, lets each token attend only to itself, and expects every repeat to give the same result.
+The loop packs requests into one row, cuts them into chunks and keeps nothing but keys, values and the states of
+mixers. That is right only if everything else depends on a token and its position alone. So the probe repeats two tokens
+at two positions all over a batch, lets each token see only itself, and expects every repeat to give the same result.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from .._engine.step import Step
 from .._engine.stores.base import LayerSpec
 from .attention_call import read_scoring
 from .errors import ADVICE, FEATURE
-from .interface import Pass, current, window_of
+from .interface import Mixing, Pass, current, window_of
 
 KEPT_COLUMNS = 4  # at each end, for logits
 
@@ -35,6 +35,7 @@ class ProbePass(Pass):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Attended] = []
+        self.mixers: list[Any] = []
 
     def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
         read_scoring(module, q, arguments, FEATURE, ADVICE)
@@ -42,6 +43,13 @@ class ProbePass(Pass):
         self.layers += 1
         own = v[:, :, -q.shape[2] :]
         return own.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
+
+    def mix(self, mixer: Mixing, x: Tensor) -> list[Tensor]:
+        if not hasattr(mixer, "index"):
+            mixer.examine(len(self.mixers), x)
+        self.mixers.append(mixer)
+        outputs, _ = mixer.run(x.flatten(0, 1)[:, None], None, None)
+        return [output[:, 0].unflatten(0, x.shape[:2]) for output in outputs]
 
     def layer_specs(self, context: int) -> list[LayerSpec]:
         """A window that the model's `context` cannot fill is none."""

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from .._engine.request import RopeRule, Variant
 from .._engine.step import Step
-from .._engine.stores.base import LayerSpec, Store
-from . import fusions, interface, private, probe, rotary
+from .._engine.stores.base import LayerSpec, MixerSpec, Store
+from . import fusions, interface, mixers, private, probe, rotary
 from .errors import ADVICE, FEATURE, NeedsTransformersLoop, refuse
 from .hooks import HookEdited, Hooks
 from .interface import Pass, StorePass
-from .layer_kinds import Kind, require_kinds, text_config, window_sizes
+from .layer_kinds import Kind, is_recurrent, layer_kinds, require_kinds, text_config, window_sizes
 from .tree import copy_tree
 
-ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.SHARED, Kind.STATELESS}
+ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.SHARED, Kind.STATELESS, *mixers.STATEFUL_KINDS}
 OUTPUT_FLAGS = "output_attentions", "output_hidden_states", "output_router_logits"
 MOST_PROBED_ROWS = 16
 MOST_PROBED_TOKENS = 4096
@@ -31,13 +31,14 @@ class ModelSpec(NamedTuple):
     vocabulary: int  # of the logits
     context: int  # the positions that the model declares
     rope: RopeRule
+    mixers: list[MixerSpec]
 
 
 def check_model(model: Any, device: torch.device) -> None:
     """Refuses what can be told without running the model."""
     config = text_config(model.config)
     kind = model.config.model_type
-    if not model.config.is_encoder_decoder and private.has_own_attention(config):
+    if not model.config.is_encoder_decoder and private.has_own_attention(config) and not is_recurrent(config):
         refuse(f"{kind}, which does not attend through transformers' attention interface")
     require_kinds(model.config, ALLOWED_KINDS, FEATURE, ADVICE)
     if not getattr(config, "is_causal", True):
@@ -70,6 +71,7 @@ class ModelView:
         if rope != RopeRule():
             for twin in filter(rotary.is_rotary, copies.values()):
                 twin.forward = rotary.RotaryForLength(twin, rope, self._rope_length)
+        mixers.install(copies.values(), layer_kinds(config))
         self.spec = self._find_spec(config, rope)
         self.fused = self._fuse() if fuse else {}  # the kind of each fusion, by its module's name
 
@@ -157,7 +159,11 @@ class ModelView:
         finally:
             self.hooks.are_muted = False
 
-        if not probed.calls:
+        if not probed.mixers and not set(mixers.STATEFUL_KINDS).isdisjoint(layer_kinds(config)):
+            refuse(f"{self.kind}, whose recurrent layers keep their state outside transformers' cache")
+        if len(set(probed.mixers)) < len(probed.mixers):
+            refuse(f"{self.kind}, which runs a layer more than once, and keeps a recurrent state for it")
+        if not probed.calls and not probed.mixers:
             refuse(f"{self.kind}, which does not attend through transformers' attention interface")
         if not probe.are_alike(results):
             if self.root.training:
@@ -165,13 +171,13 @@ class ModelView:
             refuse(f"{self.kind}, which mixes tokens outside attention, or takes no positions from position_ids")
         context = getattr(config, "max_position_embeddings", None) or sys.maxsize
         layers = probed.layer_specs(context)
-        if not getattr(config, "rope_parameters", None) and private.chooses_own_positions(self.root):
+        if layers and not getattr(config, "rope_parameters", None) and private.chooses_own_positions(self.root):
             raise NeedsTransformersLoop(f"{self.kind}, which numbers its positions itself")
         if any(window_sizes(config)) and not any(layer.window for layer in layers):
             raise NeedsTransformersLoop(f"{self.kind}, whose sliding window is in its cache and not in its mask")
         if len({call.module for call in probed.calls}) < len(layers):
             self._check_repeated_layers()
-        return ModelSpec(layers, results[0][-1].shape[1], context, rope)
+        return ModelSpec(layers, results[0][-1].shape[1], context, rope, [each.spec for each in probed.mixers])
 
     def _check_repeated_layers(self) -> None:
         token = torch.ones(1, 1, dtype=torch.int64, device=self.device)

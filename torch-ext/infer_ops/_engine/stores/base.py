@@ -1,6 +1,8 @@
 """What the model needs of any store, and what a store needs to know of the model."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -27,6 +29,36 @@ class LayerSpec(NamedTuple):
         return self.kv_heads * (self.k_dim + self.v_dim) * self.dtype.itemsize
 
 
+class StateSpec(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # for one row
+    dtype: torch.dtype
+
+
+class MixerSpec(NamedTuple):
+    """A recurrent or convolutional block. What it keeps of earlier tokens has a fixed size."""
+
+    states: tuple[StateSpec, ...]
+    may_pad: bool  # padding before the first token leaves its states at zero
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(math.prod(state.shape) * state.dtype.itemsize for state in self.states)
+
+
+# Runs a mixer on `[B, T, hidden]`. It takes the rows' states, which it may overwrite, or None at the start of a text.
+# Then it takes a mask `[B, T]` that is False for padding, or None. It returns its outputs `[B, T, ...]` and new states.
+Mix = Callable[[Tensor, list[Tensor] | None, Tensor | None], tuple[list[Tensor], list[Tensor]]]
+
+
+class StatePools(NamedTuple):
+    """Where a mixer's states are in a decode step. Rows of padding have slot -1, which may be read and written."""
+
+    tensors: list[Tensor]  # one `[slots, ...]` for each of `MixerSpec.states`
+    slots: Tensor  # int32 [rows]: the state before the step, which must be left as it is
+    next_slots: Tensor  # int32 [rows, T]: for the state after each token
+
+
 class Scoring(NamedTuple):
     """How a layer turns products of queries and keys into weights. The fields are arguments of `attention`."""
 
@@ -44,6 +76,9 @@ class Destination(NamedTuple):
 
 
 class Store(ABC):
+    mixers: Sequence[MixerSpec] = ()
+    draft_tokens = 0  # the most that a decode step has for each row
+
     @property
     @abstractmethod
     def device_bytes(self) -> int:
@@ -68,3 +103,11 @@ class Store(ABC):
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, step: "Step", scoring: Scoring, module: Any
     ) -> Tensor:
         """Takes the step's tokens as `[B, T, heads, dim]`, and returns their attention over all tokens so far."""
+
+    def state_pools(self, mixer: int, step: "Step") -> StatePools | None:
+        """For a caller that updates a mixer's states itself. None if this step must go through `mix`."""
+        return None
+
+    def mix(self, mixer: int, x: Tensor, step: "Step", mix: Mix) -> list[Tensor]:
+        """Takes the step's hidden states `[B, T, hidden]`, and returns the mixer's outputs after all tokens so far."""
+        raise NotImplementedError(f"a {type(self).__name__} keeps no recurrent state")

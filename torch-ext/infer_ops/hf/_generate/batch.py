@@ -223,11 +223,12 @@ def _take_cache(arguments: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _check_gaps(prompt: PaddedPrompt, spec: ModelSpec) -> None:
-    """transformers counts padding towards a sliding window, and our pages hold none."""
-    if any(layer.window for layer in spec.layers):
+    """transformers counts padding towards a sliding window and lets it age a state, and our pages hold none."""
+    if spec.mixers or any(layer.window for layer in spec.layers):
         starts = (prompt.real[:, 1:] & ~prompt.real[:, :-1]).sum(1) + prompt.real[:, 0]
         if (starts > 1).any():
-            raise NeedsTransformersLoop("padding in the middle of a row, on a model with a sliding window")
+            has = "recurrent layers" if spec.mixers else "a sliding window"
+            raise NeedsTransformersLoop(f"padding in the middle of a row, on a model with {has}")
 
 
 def _check_assistant_tokenizer(tokenizer: Any, assistant_tokenizer: Any) -> None:

@@ -15,6 +15,7 @@ from ..._engine.drafters import Drafter
 from ..._engine.request import Request
 from ..._engine.runner import Runner
 from ..._engine.scheduler import PagedScheduler
+from ..._engine.stores.hybrid import paged_store
 from ..._engine.stores.paged import PagedStore
 from ..._models import snapshot
 from ..._models.view import ModelView, check_model
@@ -32,7 +33,7 @@ class Engine:
         self.snapshot = snapshot.Snapshot(model)
         self.view = ModelView(model, fuse)
         self.runner = Runner(self.view, self.view.device)
-        self._own_store = PagedStore(self.view.spec.layers, self.view.device)
+        self._own_store = paged_store(self.view.spec.layers, self.view.spec.mixers, self.view.device)
         self._settings: Any = None
 
     @contextlib.contextmanager

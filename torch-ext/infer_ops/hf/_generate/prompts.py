@@ -11,12 +11,13 @@ from ..._engine.lockstep import PaddedPrompt
 from ..._engine.request import NO_TOKEN, Request
 from ..._models import private
 from ..._models.errors import NeedsTransformersLoop, refuse
+from ..._models.layer_kinds import is_recurrent
 from ..._runtime import checks as check
 
 READ = "attention_mask", "position_ids", "inputs_embeds"
 IGNORED = "use_cache", "logits_to_keep", "num_logits_to_keep", "is_first_iteration", "next_sequence_length"
 TYPE_IDS = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"  # all zero for text
-CACHE_NAMES = "cache", "past_key_values"
+CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
 def read_prompt(model: Any, prepare: Any, input_ids: Tensor, arguments: dict[str, Any]) -> PaddedPrompt:
@@ -109,7 +110,9 @@ def _prepared(model: Any, prepare: Any, inputs: dict[str, Any]) -> dict[str, Any
         if name not in (*inputs, *IGNORED) and not _is_empty(value):
             raise NeedsTransformersLoop(f"a model whose prepare_inputs_for_generation adds {name}")
 
-    if prepared.get("position_ids") is None:  # the model would then choose them itself
+    if prepared.get("position_ids") is None and not is_recurrent(
+        model.config
+    ):  # the model would then choose them itself
         mask = prepared.get("attention_mask")
         if mask is not None and not getattr(model.config.get_text_config(), "rope_parameters", None) and not mask.all():
             raise NeedsTransformersLoop("a padded batch without position_ids, on a model without rotary embedding")

@@ -36,7 +36,7 @@ def drafter_for(
         scheduler = engine.scheduler(store, list(shadows.values()), chunk, None, captures)
         loop = Loop(engine.runner, scheduler, Sampler(early_stops, vocabulary=target.view.spec.vocabulary))
         known_tokens = min(spec.vocabulary, model.get_input_embeddings().num_embeddings)
-        yield Assistant(speculation.drafts, shadows, spec.context, known_tokens, loop.run), store
+        yield Assistant(speculation.drafts, shadows, spec.context, known_tokens, loop.run, bool(spec.mixers)), store
         store.rewind_tokens = 0
 
 
@@ -44,7 +44,7 @@ def _shadow(request: Request, assistant: Engine) -> Request:
     """It has no allowance until the first draft is asked for."""
     return Request(
         request.tokens[:],
-        request.max_new_tokens,
+        request.max_new_tokens + 1,  # for a spare draft
         request.min_new_tokens,
         request.sampling,
         request.seed,

@@ -1,0 +1,95 @@
+"""Models with recurrent or convolutional layers in our loop, beside transformers' own."""
+
+import pytest
+import torch
+
+import models
+from generation import KINDS, alone, batch_of, engine, prompts, run, speculation, text
+
+FAMILIES = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h", "falcon_h1", "jamba"]
+LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+
+
+def many(ops, model, rows, count=4, **options):
+    return [each.tokens for each in ops.hf.generate_many(model, rows, max_new_tokens=count, progress=False, **options)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_padded_batch_whole_and_in_chunks(ops, family):
+    model, inputs = models.tiny(family, "cpu"), prompts(lengths=(13, 1, 6))
+    expected = model.generate(**inputs, max_new_tokens=5, **LOGITS)
+    for chunk in None, 5:
+        out = run(ops, model, inputs, max_new_tokens=5, output_logits=True, prefill_chunk_size=chunk)
+        torch.testing.assert_close(out.logits, expected.logits, atol=1e-3, rtol=0)
+        assert torch.equal(out.sequences, expected.sequences)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "granitemoehybrid"])
+def test_graphs_and_drafts(ops, place, family, kind):
+    """The assistant is a hybrid too, so its state is taken back as well."""
+    model, inputs = models.tiny(family, place), prompts(place, (9, 3, 6, 8, 2))  # five rows are padded to six
+    out = run(ops, model, inputs, max_new_tokens=14, **speculation(kind, family, place))
+    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=14))
+    assert out.stats.replays >= 2
+    if kind == "assistant":
+        assert 0 < out.stats.accepted < out.stats.drafted
+
+
+def test_an_equal_assistant_is_always_right(ops):
+    model = models.tiny("qwen3_5_text", "cpu")
+    out = run(ops, model, prompts(), max_new_tokens=13, assistant_model=models.tiny("qwen3_5_text", "cpu"))
+    assert out.stats.accepted == out.stats.drafted > 20
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "jamba"])
+def test_a_shared_prefix_is_read_once(ops, small_pages, passes, family):
+    model, start = models.tiny(family, "cpu"), text(21)
+    rows = [start + text(3, 1), start + text(5, 2), start[:10] + text(4, 3), start + text(3, 1)]
+    assert many(ops, model, rows, 1) == [alone(model, row, 1) for row in rows]
+    assert sum(map(sum, passes)) == 21 + 3 + 5 + 4 + 1
+    assert many(ops, model, rows) == [alone(model, row, 4) for row in rows]
+
+
+def test_a_bias_that_padding_would_feed_into_the_state(ops):
+    model = models.tiny("lfm2", "cpu", conv_bias=True)
+    rows = [text(9), text(1, 1), text(2, 2)]
+    ours = run(ops, model, batch_of(rows), max_new_tokens=2, output_logits=True)
+    for index, row in enumerate(rows):
+        expected = model.generate(**batch_of([row]), max_new_tokens=2, **LOGITS)
+        torch.testing.assert_close(torch.stack(ours.logits)[:, index], torch.cat(expected.logits), atol=1e-3, rtol=0)
+
+
+def test_rows_wait_for_slots_of_state(ops, small_pages, passes, monkeypatch):
+    model, rows = models.tiny("qwen3_5_text", "cpu"), [text(5 + seed, seed) for seed in range(6)]
+    whole = run(ops, model, batch_of(rows), max_new_tokens=6)
+    ops.hf.release(model)
+    passes.clear()
+    monkeypatch.setattr(engine(ops, "stores.memory"), "spare_bytes", lambda device: whole.stats.kv_bytes // 2)
+    out = run(ops, model, batch_of(rows), max_new_tokens=6)
+    assert torch.equal(out.sequences, whole.sequences)
+    assert 1 < max(map(len, passes)) < 6 and out.stats.kv_bytes <= whole.stats.kv_bytes // 2
+
+
+@pytest.mark.parametrize("failing_step", [1, 3])
+def test_a_step_that_runs_out_of_memory_leaves_the_state_as_it_was(ops, monkeypatch, failing_step):
+    model, inputs = models.tiny("qwen3_5_text", "cpu"), prompts()
+    sampler = engine(ops, "sampler").Sampler
+    pick, calls = sampler.pick, []
+
+    def fail_once(*arguments):
+        calls.append(1)
+        if len(calls) == failing_step:
+            raise torch.OutOfMemoryError
+        return pick(*arguments)
+
+    monkeypatch.setattr(sampler, "pick", fail_once)
+    assert torch.equal(run(ops, model, inputs, max_new_tokens=6).sequences, model.generate(**inputs, max_new_tokens=6))
+
+
+def test_padding_in_the_middle_is_handed_over(ops):
+    model, inputs = models.tiny("qwen3_5_text", "cpu"), prompts()
+    inputs["attention_mask"][0, 4] = 0
+    with pytest.warns(UserWarning, match="on a model with recurrent layers"):
+        out = run(ops, model, inputs, max_new_tokens=3)
+    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=3))
