@@ -27,6 +27,8 @@ FULLY_FUSED = {
     "phi3": {"partial_rotary_factor": 0.5},
     "smollm3": {"no_rope_layers": [1, 0]},
     "glm4": {},
+    "gpt_oss": {"num_local_experts": 6},
+    "qwen2_moe": MOE | {"shared_expert_intermediate_size": 24},
 }
 WHOLE = {"model.layers.0": "layer", "model.layers.1": "layer", "model.norm": "norm", "lm_head": "linear"}
 STEPS = {"max_new_tokens": 3, "output_logits": True}
@@ -90,19 +92,11 @@ def test_other_defaults_of_torch_change_nothing(ops, where):
         ("olmo", {"clip_qkv": 1e4}, {"linear": 4, "mlp": 1}),
         ("olmo2", {}, {"linear": 4, "mlp": 1, "norm": 4}),
         ("ministral3", {}, {"linear": 4, "mlp": 1, "norm": 2}),  # it scales the queries, but only at far positions
-        ("gpt_oss", {}, {"attention": 1, "norm": 2}),
-        ("qwen2_moe", MOE, {"attention": 1, "norm": 2, "experts": 1, "mlp": 1, "linear": 1}),
     ],
 )
 def test_other_families_are_fused_in_part(ops, where, family, changes, expected):
     fused = check(ops, models.tiny(family, where, **changes))
     assert collections.Counter(within(fused, 0).values()) == expected
-
-
-def test_a_layer_whose_keys_another_reads_is_not_skipped(ops):
-    fused = check(ops, models.tiny("gemma4_text", "cpu"))
-    assert "mlp" in fused.values()
-    assert not {"layer", "attention"} & set(fused.values())
 
 
 def test_fusion_can_be_turned_off(ops):

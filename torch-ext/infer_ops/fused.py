@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._fused import arguments, delta_net_arguments
+from ._fused import arguments
 from ._fused.arguments import Norm
-from ._fused.call import ACTIVATIONS, ActivationCall, DeltaNetCall, ExpertsCall, NormCall, RoutingCall
+from ._fused.call import ACTIVATIONS, ActivationCall, ExpertsCall, NormCall, RoutingCall
+from ._fused.delta_net_arguments import delta_net_call
 from ._fused.op import ACTIVATION, DELTA_NET, EXPERTS, LINEAR, RMS_NORM, ROPE, ROUTE
 from ._runtime import checks as check
 from ._runtime.gradients import refuse_gradients
@@ -354,36 +355,11 @@ def gated_delta_net(
         activation: as for `activation`.
         gate_activation: likewise.
     """
-    queries, keys = delta_net_arguments.key_heads(q, k, is_packed=cu_seqlens is not None)
-    heads, v_dim = delta_net_arguments.state_cache(state_cache, q)
-    channels = 2 * q.shape[-2] * q.shape[-1] + heads * v_dim
-    state_slots = check.vector("state_slots", state_slots, q.device, q.shape[0] if cu_seqlens is None else None)
-    check.choice("activation", activation, ACTIVATIONS)
-    check.choice("gate_activation", gate_activation, ACTIVATIONS)
-    out = q.new_empty(len(queries), heads, v_dim)
-    call = DeltaNetCall(
-        queries,
-        keys,
-        delta_net_arguments.value_heads("v", v, q, heads, v_dim),
-        delta_net_arguments.value_heads("z", z, q, heads, v_dim),
-        delta_net_arguments.value_heads("a", a, q, heads, None),
-        delta_net_arguments.value_heads("b", b, q, heads, None),
-        out,
-        delta_net_arguments.convolution(conv_weight, conv_cache, q, len(state_cache), channels),
-        arguments.shaped("conv_bias", conv_bias, q, (channels,), "one for each row of conv_weight"),
-        delta_net_arguments.floats("a_log", a_log, q, heads, "one for each head"),
-        delta_net_arguments.floats("dt_bias", dt_bias, q, heads, "one for each head"),
-        delta_net_arguments.floats("norm_weight", norm_weight, q, v_dim, "v's head dim"),
-        arguments.epsilon("eps", eps),
-        activation,
-        gate_activation,
-        conv_cache,
-        state_cache,
-        state_slots,
-        delta_net_arguments.next_slots(next_slots, q),
-        None if cu_seqlens is None else check.running_sum("cu_seqlens", cu_seqlens, q.device, len(state_slots)),
-    )
+    tokens = q, k, v, z, a, b
+    weights = conv_weight, a_log, dt_bias, norm_weight
+    states = conv_cache, state_cache, state_slots, next_slots, cu_seqlens
+    call = delta_net_call(*tokens, *weights, *states, conv_bias, eps, activation, gate_activation)
     with torch.no_grad():  # or the op would copy both caches whole, to tie them to its inputs
         DELTA_NET(call)
-    refuse_gradients([out], [q, k, v, z, a, b, conv_weight, conv_bias, a_log, dt_bias, norm_weight])
-    return out.view(*q.shape[:-2], heads, v_dim)
+    refuse_gradients([call.out], [*tokens, *weights, conv_bias])
+    return call.out.view(*q.shape[:-2], *call.out.shape[1:])

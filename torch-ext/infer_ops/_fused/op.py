@@ -107,6 +107,5 @@ DELTA_NET = Op(
     writes=("out", "conv_cache", "state_cache"),
     launch=delta_net.delta_net,
     eager=eager.delta_net,
-    replay=True,
     check_values=_check_state_slots,
 )

@@ -52,6 +52,7 @@ class Mixer:
         forward = module.forward
         self._is_method = isinstance(forward, types.MethodType) and forward.__self__ is module
         self._forward: Any = forward.__func__ if self._is_method else forward  # type: ignore[attr-defined]
+        self.is_patched = "forward" in vars(module)  # before this object took its place
         self._input_name, *self._other_names = _argument_names(module)
         self._is_output: list[bool] | None = None  # for each item of its result, if that is a tuple
         self._continues_runs = True

@@ -15,6 +15,7 @@ from torch.nn import Module
 from ..._engine.step import Step
 from .. import private
 from ..interface import Pass
+from ..mixers import Mixer
 from . import forwards, sharing
 from .trace import Call, Tracer
 
@@ -76,4 +77,6 @@ def _leaks(call: Call) -> bool:
 def _is_patched(module: Module | None) -> bool:
     """Whether it has a `forward` of its own, other than one of our layers that `kernelize` has put there."""
     forward = None if module is None else vars(module).get("forward")
+    if isinstance(forward, Mixer):
+        return forward.is_patched
     return forward is not None and getattr(forward, "__module__", None) != f"{PACKAGE}.layers"

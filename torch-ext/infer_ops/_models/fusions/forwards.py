@@ -11,15 +11,15 @@ from torch.nn import Module
 
 from ... import fused
 from .. import interface, private
+from ..mixers import Mixer
 from . import feed_forward, leaves
 from .attention import attention
+from .delta_net import delta_net
 from .experts import experts
-from .glue import Extras, Form, Places, arguments_of, form_of, pick
+from .glue import Extras, Form, Places, arguments_of, form_of, is_near, pick
 from .layer import layer
 from .trace import Call, Place, tensors_in
 
-# Of the result's length. TF32 is as fp16.
-TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005, torch.float32: 0.005}
 TRIAL_SCALE = 1 / 16  # of the hidden states, so that they do not drown what a layer adds to them
 
 
@@ -40,6 +40,8 @@ def recognise(call: Call) -> Fusion | None:
         return Fusion("layer", _with_extras(whole, form, whole.places))
     if attends := attention(call):
         return Fusion("attention", _with_extras(attends, form, attends.places))
+    if recurs := delta_net(call):
+        return Fusion("delta_net", _with_extras(recurs, form, {}))
     if mlp := feed_forward.mlp(call):
         return Fusion("mlp", _of_hidden_states(mlp, form))
     if mixture := feed_forward.mixture(call):
@@ -68,11 +70,14 @@ def for_calls_like(call: Call, fusion: Fusion) -> Callable[..., Any]:
     """Leaves other calls to the module's own code. A hook or `inputs_embeds` can change what a module is given."""
     assert call.module is not None
     reference = weakref.ref(call.module)  # it holds the result in turn
+    mixer = vars(call.module).get("forward")
     traced = _signature(call.args, call.kwargs)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if _signature(args, kwargs) == traced:
             return fusion.forward(*args, **kwargs)
+        if isinstance(mixer, Mixer):
+            return mixer(*args, **kwargs)
         module = reference()
         assert module is not None
         return type(module).forward(module, *args, **kwargs)
@@ -109,14 +114,13 @@ def agrees(call: Call, fusion: Fusion, batch_shape: torch.Size) -> bool:
     Any token of the trace will do, since rounding can change which experts one of them gets.
     """
     assert call.module is not None
-    tolerance = TOLERANCES[call.inputs[0].dtype]
     context = interface.current.set(SumPass())
     try:
         for token in range(batch_shape.numel()):
             args, kwargs = _trial_arguments(call, batch_shape, token)
-            result = tensors_in(fusion.forward(*args, **kwargs))[0].float()
-            expected = tensors_in(call.module(*args, **kwargs))[0].float()
-            if result.shape == expected.shape and (result - expected).norm() <= tolerance * expected.norm():
+            result = tensors_in(fusion.forward(*args, **kwargs))[0]
+            expected = tensors_in(call.module(*args, **kwargs))[0]
+            if is_near(result, expected):
                 return True
     finally:
         interface.current.reset(context)

@@ -14,6 +14,9 @@ ANALYTIC = frozenset(
     transpose unbind unflatten unsqueeze view view_as float to type_as""".split()
 )
 
+# Of the result's length. TF32 is as fp16.
+TOLERANCES = {torch.bfloat16: 0.04, torch.float16: 0.005, torch.float32: 0.005}
+
 Extras = dict[str, Any]  # what a block needs beside the hidden states: "angles", "shared" and "layer_input"
 Places = dict[str, Place]  # where those are among its arguments
 
@@ -88,3 +91,10 @@ def same(a: Any, b: Tensor) -> bool:
 def same_rows(a: Any, b: Tensor) -> bool:
     """`same`, however their rows are grouped."""
     return isinstance(a, Tensor) and same(a.flatten(0, -2), b.flatten(0, -2))
+
+
+def is_near(result: Tensor, expected: Tensor) -> bool:
+    """Within what the result's dtype allows."""
+    if result.shape != expected.shape:
+        return False
+    return bool((result.float() - expected.float()).norm() <= TOLERANCES[result.dtype] * expected.float().norm())

@@ -13,6 +13,7 @@ from torch import Tensor
 from ... import fused
 from . import feed_forward, leaves
 from .attention import attention
+from .delta_net import delta_net
 from .glue import (
     Extras,
     Places,
@@ -58,7 +59,8 @@ class Layer:
         return self.branches[-1].add_to(x, extras, self.scale)
 
 
-class LayerInput(NamedTuple):
+@dataclass
+class LayerInput:
     """The hidden states gate the layer's own input."""
 
     gate: Linear
@@ -133,6 +135,8 @@ def _take_norm(steps: list[Call], x: Tensor) -> tuple[fused.Norm | None, Tensor]
 
 def _take_mixing(steps: list[Call], call: Call, x: Tensor) -> Found | None:
     step = steps.pop(0)
+    if recurs := delta_net(step):
+        return Found(recurs, result_of(step), {})
     block = attention(step)
     if block is None:
         return None

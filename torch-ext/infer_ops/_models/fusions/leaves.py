@@ -43,6 +43,12 @@ class Linear(NamedTuple):
         return [self._replace(outputs=slice(start, end)) for start, end in itertools.pairwise(bounds)]
 
 
+class GatedNorm(NamedTuple):
+    weight: Tensor
+    eps: float
+    activation: str
+
+
 def project(x: Tensor, linears: list[Linear], norm: fused.Norm | None) -> tuple[Tensor, ...]:
     return fused.linears(x, [each.weight for each in linears], [each.bias for each in linears], norm=norm)
 
@@ -85,7 +91,7 @@ def norm(call: Call) -> fused.Norm | None:
     if weights is None or len(weights) > 1 or call.children or not _maps_one_tensor(call):
         return None
     traced = call.inputs[0]
-    epsilons = [value for value in vars(call.module).values() if type(value) is float and 0 <= value < 1]
+    epsilons = _epsilons(call)
     if not epsilons or not can_be_tried(call, *weights.values()) or not traced.dim():
         return None
     width = traced.shape[-1]
@@ -100,6 +106,27 @@ def norm(call: Call) -> fused.Norm | None:
     for eps, zero_centered in itertools.product(epsilons, (False, True)):
         if is_close(result, eager.normalize(x, Normalization(gain, eps, zero_centered))):
             return fused.Norm(weights.popitem()[1] if weights else traced.new_ones(width), eps, zero_centered)
+    return None
+
+
+def gated_norm(call: Call) -> GatedNorm | None:
+    """The norm of its first argument, times an activation of its second."""
+    weights = own_weights(call.module)
+    if weights is None or len(weights) != 1 or call.children or form_of(call) != (0, None):
+        return None
+    name, weight = weights.popitem()
+    if len(call.args) != 2 or len(call.inputs) != 2 or call.kwargs or not can_be_tried(call, weight):
+        return None
+    if any(each.dim() < 2 or each.shape[-1:] != weight.shape for each in call.inputs):
+        return None
+
+    x = _rows_of_rising_size(len(weight), smallest_power=-5)
+    gates = 2 * randn(*x.shape).flip(0)
+    gain = randn(len(weight)).flip(0)
+    result = run(call, {name: gain}, x, gates)
+    for eps, name in itertools.product(_epsilons(call), ACTIVATIONS):
+        if is_close(result, eager.normalize(x, Normalization(gain, eps)) * eager.activate(gates, name)):
+            return GatedNorm(weight, eps, name)
     return None
 
 
@@ -124,6 +151,10 @@ def take(recognise: Callable[[Call], Any], calls: list[Call]) -> tuple[Call | No
             calls.remove(call)
             return call, found
     return None, None
+
+
+def _epsilons(call: Call) -> list[float]:
+    return [value for value in vars(call.module).values() if type(value) is float and 0 <= value < 1]
 
 
 def _maps_one_tensor(call: Call) -> bool:

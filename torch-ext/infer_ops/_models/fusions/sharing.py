@@ -16,7 +16,7 @@ class Sharing(NamedTuple):
 def find(call: Call) -> Sharing | None:
     """Where the very keys and values over which the call attends were, or have been put."""
     attended = [child for child in call.children if child.module is None]
-    if len(attended) != 1:
+    if len(attended) != 1 or len(call.new_entries) > 1:
         return None
     for entries, is_reader in (call.entries, True), (call.new_entries, False):
         for (place, key), value in entries.items():

@@ -74,11 +74,12 @@ def _entries(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entries:
 
 
 def _own_vectors(module: Module | None) -> list[Tensor]:
-    """Of a module that has others within it."""
+    """Of a module that has others within it. It may also apply the filters of a convolution among those itself."""
     if module is None or next(module.children(), None) is None:
         return []
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    return [tensor for tensor in tensors if tensor.dim() == 1 and tensor.is_floating_point()]
+    filters = [child.weight for child in module.children() if type(child) is nn.Conv1d]
+    return [tensor for tensor in tensors if tensor.dim() == 1 and tensor.is_floating_point()] + filters
 
 
 def passes_through(module: Module | None) -> bool:
