@@ -281,7 +281,7 @@ ON_GPU = [pytest.param("cuda", rows, marks=pytest.mark.gpu) for rows in (1, 4, 3
 
 
 @pytest.mark.parametrize(("device_name", "rows"), [("cpu", 32), *ON_GPU])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3", "qwen3_5_text", "gemma4_text"])
 def test_bf16_logits_are_no_further_from_fp32_than_transformers_own(ops, family, device_name, rows):
     model = models.tiny(family, device_name, hidden_size=128, intermediate_size=256, initializer_range=0.08)
     ours, theirs = bf16_errors(ops, model, torch.randint(1, 64, (32, 20)).to(device_name), rows)

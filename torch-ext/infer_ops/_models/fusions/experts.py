@@ -12,7 +12,7 @@ from ... import fused
 from ..._fused import eager
 from ..._fused.call import ACTIVATIONS, ExpertsCall, Normalization
 from . import leaves
-from .glue import form_of
+from .glue import form_of, reads_only
 from .trace import Call
 
 TOLERANCE = 0.03
@@ -85,6 +85,8 @@ def _with_biases(call: Call, weights: dict[str, Tensor]) -> Experts | None:
     """It computes its activation itself, and may clamp. It is tried in fp32, on small weights of our own."""
     limits = {abs(bound) for bound in call.bounds}
     if call.children or len(limits) != int(call.clamps) or 0 in limits:
+        return None
+    if not reads_only(call, *call.args, *weights.values()):
         return None
     matrices = [name for name, each in weights.items() if each.dim() == 3]
     down, gate_up = sorted(matrices, key=lambda name: weights[name].numel())
