@@ -15,7 +15,7 @@ import torch
 
 from . import compare, compression, offload, padding, report, sampling, timing
 from .attention import host_time, invariance, merge, paged, prefill, warmup
-from .generate import first_call, many, reuse, steps, windows
+from .generate import families, first_call, many, reuse, steps, windows
 from .generate.peers import Peers
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -48,6 +48,7 @@ GENERATE_PAGES: dict[str, Callable[[Any, Peers], str]] = {
     "generate": steps.llama,
     "generate_small": steps.qwen3_small,
     "generate_moe": steps.qwen3_moe,
+    "generate_families": families.families,
     "generate_reuse": reuse.reuse,
     "generate_many": many.many,
     "generate_windows": windows.windows,

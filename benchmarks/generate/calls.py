@@ -76,14 +76,14 @@ def medians(runs: list[Run]) -> Run:
     )
 
 
-def plain_logits(model: Any, sequence: Tensor, count: int) -> Tensor:
+def plain_logits(model: Any, sequence: Tensor, count: int, **inputs: Any) -> Tensor:
     """Those from which the last `count` tokens of one sequence were chosen, in one pass of transformers' own."""
-    return model(sequence[None, :-1], use_cache=False, logits_to_keep=count).logits[0].float()
+    return model(sequence[None, :-1], use_cache=False, logits_to_keep=count, **inputs).logits[0].float()
 
 
-def check(model: Any, sequences: Tensor, count: int, top_k: int = 1) -> None:
+def check(model: Any, sequences: Tensor, count: int, top_k: int = 1, **inputs: Any) -> None:
     """In bf16, loops part at the first near tie. So each new token of the last row must be near the best `top_k`."""
-    logits = plain_logits(model, sequences[-1], count)
+    logits = plain_logits(model, sequences[-1], count, **inputs)
     chosen = logits.gather(1, sequences[-1, -count:, None])[:, 0]
     lowest_allowed = logits.topk(top_k).values[:, -1]
     worst = float(((lowest_allowed - chosen) / logits.std(1)).max())
