@@ -59,6 +59,13 @@ FAMILIES = {
         "chunk_size": 8,
     },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 1, "chunk_size": 8},
+    "llama4_text": {
+        "attention_chunk_size": 5,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 32,
+    },
     "phi": {"partial_rotary_factor": 0.5},
     "deepseek_v3": {
         "num_key_value_heads": 4,

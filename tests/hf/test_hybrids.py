@@ -1,5 +1,8 @@
 """Models with recurrent or convolutional layers in our loop, beside transformers' own."""
 
+import copy
+import importlib
+
 import pytest
 import torch
 
@@ -93,3 +96,58 @@ def test_padding_in_the_middle_is_handed_over(ops):
     with pytest.warns(UserWarning, match="on a model with recurrent layers"):
         out = run(ops, model, inputs, max_new_tokens=3)
     assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=3))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "mamba2"])
+def test_a_cache_continues_a_chat(ops, small_pages, passes, tmp_path, family):
+    model = models.tiny(family, "cpu")
+    cache, prompt = ops.hf.PagedCache(model.config), text(50)
+    (answer,) = many(ops, model, [prompt], cache=cache)
+    cache.save(tmp_path / "cache")
+    continued = prompt + answer + text(3, 1)
+    rewritten = prompt[:-2] + text(5, 2)  # as a chat template may do
+    for each in cache, copy.deepcopy(cache), ops.hf.load_cache(tmp_path / "cache", model.config):
+        for row, most_read in (continued, 4), (rewritten, 8 + 3):
+            passes.clear()
+            assert many(ops, model, [row], cache=each) == [alone(model, row, 4)]
+            assert passes[0][0] <= most_read
+
+
+def test_a_cache_learns_where_prompts_part(ops, small_pages, passes):
+    model = models.tiny("qwen3_5_text", "cpu")
+    cache, read = ops.hf.PagedCache(model.config), []
+    for seed in 1, 2, 3:
+        row = text(13) + text(40, seed)
+        passes.clear()
+        assert many(ops, model, [row], cache=cache) == [alone(model, row, 4)]
+        read.append(passes[0][0])
+    assert read == [53, 53, 40]
+
+
+def test_snapshots_stay_within_the_budget(ops, small_pages):
+    model = models.tiny("qwen3_5_text", "cpu")
+    for budget in 0, 30_000:
+        cache = ops.hf.PagedCache(model.config, budget=budget)
+        for seed in 1, 2, 1:
+            rows = [text(12, seed), text(12, seed) + text(9)]
+            assert many(ops, model, rows, cache=cache) == [alone(model, row, 4) for row in rows]
+            assert cache.device_bytes <= budget
+
+
+@pytest.mark.parametrize("failing_step", [1, 2, 4])
+def test_an_interrupt_leaves_only_true_snapshots(ops, small_pages, monkeypatch, failing_step):
+    model, rows = models.tiny("qwen3_5_text", "cpu"), [text(20), text(20) + text(4, 1)]
+    cache = ops.hf.PagedCache(model.config)
+    view = importlib.import_module(f"{ops.__name__}._models.interface").StorePass
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        attend, calls = view.attend_to_written, []
+
+        def fail(*arguments):  # after the mixer has written its state
+            calls.append(1)
+            if len(calls) == failing_step:
+                raise KeyboardInterrupt
+            return attend(*arguments)
+
+        patch.setattr(view, "attend_to_written", fail)
+        many(ops, model, rows, cache=cache, prefill_chunk_size=12)
+    assert many(ops, model, rows, cache=cache) == [alone(model, row, 4) for row in rows]

@@ -8,6 +8,7 @@ import warnings
 from typing import NamedTuple
 from unittest import mock
 
+import pictures
 import tiny
 import torch
 
@@ -36,6 +37,7 @@ HANDED_OVER = "handed over"
 OUR_LOOP = "with generate"
 THEIR_LOOP = "with register"
 UNPADDED_ONLY = "unpadded"
+NOT_TRIED = ""
 
 
 class Refused(NamedTuple):
@@ -121,6 +123,7 @@ class Trial:
             "chunks": self.chunks,
             "drafts": self.drafts,
             "paged": self.paged,
+            "images": self.with_images,
             "offloaded": lambda: self.cached(self.ops.hf.OffloadedCache),
             "compressed": lambda: self.cached(functools.partial(self.ops.hf.CompressedCache, budget=64)),
             "press": self.press,
@@ -220,6 +223,24 @@ class Trial:
         assert_same_text(out, self.expected[1])
         first_plan = run.call_args_list[0].args[1]
         assert first_plan.arrays["tokens"].size < WIDTH, "the prompts were read again"
+        return RIGHT
+
+    def with_images(self):
+        """Under `hf.register()`, and in our loop: whole, in chunks, and over a cache that has seen other images."""
+        inputs = pictures.readable_prompt(self.model, IDS, PADDED) if self.kind == "image-text" else None
+        if inputs is None:
+            return NOT_TRIED
+        expected = self.generate(self.model, PADDED, **inputs)
+        if outcome(self.register) == RIGHT:
+            assert_same_text(self.generate(self.registered, PADDED, **inputs), expected)
+        ours = {"custom_generate": self.ops.hf.generate}
+        with warnings_with("hf.generate runs transformers") as handovers:
+            assert_same_text(self.generate(self.model, PADDED, **inputs, **ours), expected)
+        if handovers:
+            return HANDED_OVER
+        ours |= {CACHE: self.ops.hf.PagedCache(self.model.config), "prefill_chunk_size": 3}
+        self.generate(self.model, PADDED, **pictures.with_other_images(inputs), **ours)
+        assert_same_text(self.generate(self.model, PADDED, **inputs, **ours), expected)
         return RIGHT
 
     def cached(self, make_cache):

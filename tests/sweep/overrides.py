@@ -12,6 +12,20 @@ INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, 
 IMAGE_VOCABULARY = {"<image>": 95, "<|extra_200|>": 94, "<|visual token 000000|>": 93, "IMGIMGAZ": 92}
 DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 1e4}
 
+IMAGE_TOKENS = {"image_token_id": 95, "video_token_id": 94, "audio_token_id": 93}
+IMAGE_WINDOWS = {"vision_config": {"fullatt_block_indexes": [1], "window_size": 28}}
+ONE_TILE = {"image_grid_pinpoints": [[56, 56]]}
+GEMMA4_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "patch_size": 4,
+    "position_embedding_size": 16,
+}
+
 OVERRIDES = {
     "apertus1p5": {
         "image_token_offset": 64,
@@ -46,14 +60,23 @@ OVERRIDES = {
     },
     "esm": {"pad_token_id": 1},
     "esmc": {"num_key_value_heads": 4},
+    "exaone4_5": IMAGE_WINDOWS,
     "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
     "florence_vision": {"embed_dim": [16, 16, 16, 16], "num_heads": [2, 2, 2, 2], "num_groups": [2, 2, 2, 2]},
     "gemma2": {"attn_logit_softcapping": 1.0},
     "gemma3": {"mm_tokens_per_image": 4},
     "gemma3n_text": SHARED_KV | {"intermediate_size": 32, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma4": IMAGE_TOKENS | {"vision_config": GEMMA4_VISION},
     "gemma4_text": SHARED_KV,
+    "gemma4_unified": IMAGE_TOKENS
+    | {"vision_config": {"patch_size": 4, "mm_embed_dim": 32, "mm_posemb_size": 16, "output_proj_dims": 32}},
     "glm5_next_text": {"index_kpool": 4},
-    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "granite4_vision": {
+        "image_grid_pinpoints": [[64, 64]],
+        "vision_config": {"patch_size": 16, "image_size": 64},
+        "deepstack_layer_map": [[-1, 0], [-2, 1]],
+        "downsample_rate": "1/2",
+    },
     "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "hy_v4_vl_text": {"rope_parameters": DEFAULT_ROPE | {"mrope_section": [2, 1, 1]}},
     "janus_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "num_embeddings": 16},
@@ -69,7 +92,18 @@ OVERRIDES = {
     },
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4": {
+        "vision_config": {
+            "intermediate_size": 256,
+            "projector_input_dim": 32,
+            "projector_output_dim": 32,
+            "vision_output_dim": 32,
+        }
+    },
+    "llava_next": ONE_TILE,
+    "llava_onevision": ONE_TILE,
     "mamba2": {"num_heads": 8},
+    "mistral3": {"image_token_index": 95},
     "mistral4": {"head_dim": 16},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "molmo2": MOLMO,
@@ -77,7 +111,7 @@ OVERRIDES = {
     "muse_spark": {
         "audio_config": {"num_hidden_layers": 2, "patch_sizes": [2, 2], "hidden_sizes": [16, 16], "depths": [1, 1]}
     },
-    "qwen2_5_vl": {"vision_config": {"fullatt_block_indexes": [1], "window_size": 28}},
+    "qwen2_5_vl": IMAGE_WINDOWS,
     "qwen2_5_omni_thinker": {"vision_start_token_id": 94},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 94},
     "qwen3_vl": {"vision_config": {"deepstack_visual_indexes": [0]}},

@@ -7,7 +7,7 @@ from pathlib import Path
 
 PATH = Path(__file__).resolve().parents[2] / "docs" / "models.md"
 INSTALLED = ".".join(metadata.version("transformers").split(".")[:2])
-FEATURES = "register", "generate", "chunks", "drafts", "paged", "offloaded", "compressed", "press"
+FEATURES = "register", "generate", "chunks", "drafts", "paged", "images", "offloaded", "compressed", "press"
 
 # From the words of a refusal to the page's word for its cause. A refusal that is not here fails the sweep.
 CAUSES = {
@@ -41,6 +41,7 @@ with the cause and what to use instead.
 | chunks | The same, with `prefill_chunk_size` |
 | drafts | The same, with `assistant_model` |
 | paged | `hf.PagedCache`, when it holds the start of the prompt: see [caches](caches.md) |
+| images | A prompt with [an image](families.md#images-and-video), in `hf.generate`: whole, in chunks and over a `hf.PagedCache`. Also under `hf.register()` |
 | offloaded | `hf.OffloadedCache`: see [offloading](offload.md) |
 | compressed | `hf.CompressedCache`: see [compression](compression.md) |
 | press | `with ops.TOVAPress(0.5)(model):`, a press that needs the model's queries |
@@ -56,7 +57,7 @@ with the cause and what to use instead.
 | unpadded | It works on a batch without padding. Use `hf.CompressedCache` for a padded one |
 | handed over | `hf.generate` warns, and runs transformers' own loop |
 | no effect | The model runs as it would without the feature, since it has no layer that the feature acts on |
-| (empty) | The model does not generate text, or is not tested |
+| (empty) | The model does not generate text or read images, or the test cannot make its inputs |
 
 ## The causes
 
@@ -78,8 +79,8 @@ with the cause and what to use instead.
 ## How the table is made
 
 `make models-page` writes this page, and `make test-sweep` fails if it is out of date. Both build a tiny random fp32
-model of each type, and compare each feature with eager attention on the CPU. Image-text models are given text alone
-where they allow it. The compressed cache has a budget that evicts nothing, and the press is compared with a mask that
+model of each type, and compare each feature with eager attention on the CPU. Outside the images column, image-text
+models are given text alone where they allow it. The compressed cache has a budget that evicts nothing, and the press is compared with a mask that
 hides the same keys.
 
 Each tiny model follows its type's default config. A checkpoint whose config turns other kinds of layer on or off, such
@@ -89,7 +90,7 @@ type, such as BERT as an encoder, or for such a change to its config.
 ## The table
 
 | Model type | {features} | Cause |
-|---|---|---|---|---|---|---|---|---|---|
+|---|---|---|---|---|---|---|---|---|---|---|
 {rows}
 """
 

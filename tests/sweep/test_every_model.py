@@ -49,7 +49,8 @@ def test_each_feature_is_right_or_refused(ops, label):
         pytest.skip(f"{label} has no tiny reference: {error}")
     results = trial.cells()
     if label in FULLY_SERVED:
-        assert results == dict.fromkeys(page.FEATURES, cells.RIGHT)
+        untried = {} if trial.kind == "image-text" else {"images": cells.NOT_TRIED}
+        assert results == dict.fromkeys(page.FEATURES, cells.RIGHT) | untried
     check_row(label, results)
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from .media import Media
+
 NO_TOKEN = -1  # in `Request.tokens`: an embedding that has no id, or a token that is still on the device
 
 
@@ -51,8 +53,11 @@ class Request:
     seed: int = 0  # a token's noise depends only on this and on its place among the new tokens
 
     embeds: Tensor | None = None  # [prompt length, hidden], which the model reads in place of the prompt's tokens
-    prompt_positions: np.ndarray | None = None  # where they do not count from 0. New tokens continue from the last
-    prompt_salt: np.ndarray | None = None  # int64 hashes of those two, so that only equal prompts share pages
+    media: Media | None = None
+    # [prompt length] or [axes, prompt length], where they do not count from 0. New tokens continue from the last.
+    prompt_positions: np.ndarray | None = None
+    first_column: int | None = None  # in its padded batch, for a model that counts the padding
+    prompt_salt: np.ndarray | None = None  # int64 hashes of those four, so that only equal prompts share pages
     adapter: str | None = None
     rope: RopeRule = RopeRule()
     rope_lead: int = 0  # by how much the longest row of its batch is longer. transformers adapts to that row
@@ -89,20 +94,26 @@ class Request:
         """Whether its latest new token is all that the model has yet to read."""
         return self.computed == len(self.tokens) - 1 and self.computed >= self.prompt_length
 
-    def position(self, index: int) -> int:
+    @property
+    def position_axes(self) -> tuple[int, ...]:
+        return () if self.prompt_positions is None else self.prompt_positions.shape[:-1]
+
+    def new_position(self, index: int) -> int | np.ndarray:
+        """Of a token after the prompt. An array ends in a dimension of size 1."""
         if self.prompt_positions is None:
             return index
-        if index < self.prompt_length:
-            return int(self.prompt_positions[index])
-        return int(self.prompt_positions[-1]) + index + 1 - self.prompt_length
+        return self.prompt_positions[..., -1:] + (index + 1 - self.prompt_length)
 
     def positions(self, start: int, end: int) -> np.ndarray:
-        last = self.position(self.prompt_length - 1)
-        result = np.arange(start, end) + (last + 1 - self.prompt_length)
+        result = np.arange(end - start) + self.new_position(start)
         if self.prompt_positions is not None:
-            given = self.prompt_positions[start:end]
-            result[: len(given)] = given
+            given = self.prompt_positions[..., start:end]
+            result[..., : given.shape[-1]] = given
         return result
+
+    def block_around(self, cut: int) -> tuple[int, int]:
+        """See `Media.block_around`. Neither a chunk nor a shared prefix may end inside a block."""
+        return (cut, cut) if self.media is None else self.media.block_around(cut)
 
     def variant(self, index: int) -> Variant:
         """Of the token at this index."""

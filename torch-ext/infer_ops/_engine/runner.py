@@ -68,7 +68,7 @@ class Runner:
         graph = self._graph(plan, store, shape) if plan.may_capture and self.can_capture else None
         buffers = Buffers(plan.arrays, self.device) if graph is None else graph.buffers
         buffers.fill(plan.arrays)
-        step = Step(buffers.tensors, plan.variant, plan.embeds)
+        step = Step(buffers.tensors, plan.variant, plan.embeds, plan.media)
         if plan.pending:
             assert in_flight is not None
             self._feed(plan, step, in_flight)

@@ -78,7 +78,7 @@ class PagedScheduler(Scheduler):
 
     def make_room(self, plan: Plan) -> bool:
         tokens = sum(work.end - work.start for work in plan.works)
-        if not plan.is_decode and tokens > SMALLEST_CHUNK:
+        if not plan.is_decode and SMALLEST_CHUNK < tokens <= self._chunk_tokens:  # a longer one is a single block
             self._chunk_tokens = tokens // 2
         elif len(plan.works) > 1:
             self._max_rows = len(plan.works) // 2
@@ -158,8 +158,10 @@ class PagedScheduler(Scheduler):
         end = min(len(request.tokens), start + self._room_in_chunk(works), request.variant_end(start))
         if request.embeds is not None and start < request.prompt_length:
             end = min(end, request.prompt_length)
+        block_start, block_end = request.block_around(end)
+        end = block_start if block_start > start or works else block_end
         work = Work(request, start, end)
-        if end == start or len(works) >= self._max_rows or (works and not _can_share_a_step(work, works[0])):
+        if end <= start or len(works) >= self._max_rows or (works and not _can_share_a_step(work, works[0])):
             return
         if self._reserve(request, end, works, spare_pages):
             works.append(work)

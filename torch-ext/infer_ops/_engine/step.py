@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.sizes import ceil_div
+from .media import Inputs
 from .request import Request, Variant
 
 ALIGNMENT = 16  # kernels are compiled for whether an address is a multiple of this
@@ -33,12 +34,14 @@ class Plan:
     variant: Variant
     is_decode: bool
     # `tokens` and `positions` are `[rows, width]` when decoding, and else `[1, tokens]`, one request after another.
+    # `positions` may have a first dimension more, for its axes. `columns`, if there, is each token's in a padded batch.
     # `keep` lists the columns whose logits are wanted, unless all are. The other arrays are the store's.
     arrays: Arrays
     sampled: list[Work]  # the works that get tokens. Their logits come in this order
     may_capture: bool = False
     logit_rows: list[int] | None = None  # those of the sampled works, unless they are the first
     embeds: Tensor | None = None
+    media: Inputs | None = None  # their places count through the rows of `tokens`
     pending: list[tuple[int, Request]] = field(default_factory=list)  # places in `tokens` that the last step fills
 
 
@@ -48,6 +51,7 @@ class Step(NamedTuple):
     tensors: dict[str, Tensor]
     variant: Variant
     embeds: Tensor | None = None
+    media: Inputs | None = None
 
     @property
     def tokens(self) -> Tensor:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from .._engine.step import Step
 from .._engine.stores.base import Destination, Scoring, StatePools, Store
+from .._engine.stores.latent import Expansion
 from ..kv_cache import write_kv
 from .attention_call import model_type, scoring_of
 from .errors import refuse
@@ -23,8 +25,9 @@ class WindowMask:
 
     ndim = 4
 
-    def __init__(self, window: int | None, shape: tuple[int, ...]) -> None:
+    def __init__(self, window: int | None, shape: tuple[int, ...], is_chunked: bool = False) -> None:
         self.window = window
+        self.is_chunked = is_chunked  # the window is the length of a chunk
         self.shape = shape  # transformers reads it where a model passes its mask on to an inner one
 
     def to(self, *_: Any, **__: Any) -> "WindowMask":
@@ -60,8 +63,20 @@ class Mixing(Protocol):
     def examine(self, index: int, x: Tensor) -> None: ...
 
 
+class Expanding(Protocol):
+    """What a pass needs of a `latent.Expander`."""
+
+    expansion: Expansion | None
+
+    def run(self, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def examine(self, keys: Tensor, k: Tensor, v: Tensor) -> None: ...
+
+
 class Pass(ABC):
     """One forward pass. Layers are numbered in the order in which they attend."""
+
+    reads_blocks = False  # whether it can meet blocks of image tokens in a mask
 
     def __init__(self) -> None:
         self.layers = 0
@@ -79,14 +94,31 @@ class Pass(ABC):
         """See `Store.state_pools`."""
         return None
 
+    def expand(self, expander: Expanding, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+        """What a layer of latent attention then passes to `attend` as its keys and values."""
+        return expander.run(latents, rotated)
+
+    def note_mask(self, pattern: Pattern) -> None:
+        """The model has asked for this mask."""
+        return None
+
 
 class StorePass(Pass):
     def __init__(self, step: Step, store: Store) -> None:
         super().__init__()
         self.step = step
         self.store = store
+        self._expansion: Expansion | None = None  # of the layer that is about to attend
+
+    def expand(self, expander: Expanding, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.store.keeps_latents(self.layers):
+            return expander.run(latents, rotated)
+        self._expansion = expander.expansion
+        return torch.cat([latents, rotated], 3), latents
 
     def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
+        if self._expansion is not None:
+            return self._attend_to_latents(q.transpose(1, 2), k.transpose(1, 2), scoring_of(arguments), self._expansion)
         # Under autocast, rotary embedding leaves the queries and keys in fp32.
         q = q.transpose(1, 2).to(v.dtype)
         k = k.transpose(1, 2).to(v.dtype)
@@ -108,6 +140,14 @@ class StorePass(Pass):
     def attend_to_written(self, module: Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """Takes `[B, T, heads, dim]`, once the keys and values are at their `destination`."""
         out = self.store.attend(self.layers, q, k, v, self.step, scoring, module)
+        self.layers += 1
+        return out
+
+    def _attend_to_latents(self, q: Tensor, keys: Tensor, scoring: Scoring, expansion: Expansion) -> Tensor:
+        if scoring.scale is None:
+            scoring = scoring._replace(scale=q.shape[3] ** -0.5)
+        out = self.store.attend_to_latents(self.layers, q, keys, self.step, scoring, expansion)
+        self._expansion = None
         self.layers += 1
         return out
 
@@ -133,14 +173,17 @@ def _describe_mask(
 ) -> WindowMask | None:
     if isinstance(attention_mask, WindowMask):
         return attention_mask
-    # The probe has shown that the view's inputs make no blocks of image tokens.
+    # The probe has shown that text makes no blocks of image tokens, and a step's plan has those of its images.
     pattern = recognise(mask_function, options, is_text=isinstance(current.get(), StorePass))
     if pattern == Pattern(causal=False) and attention_mask is None:
         return None  # BART's decoder asks for a cross-attention mask even where it has no encoder
-    if pattern is None or not pattern.causal or pattern.sequence_ids is not None:
+    has_blocks = pattern is not None and pattern.block_ids is not None and not current.get().reads_blocks
+    if pattern is None or not pattern.causal or pattern.sequence_ids is not None or has_blocks:
         kind = getattr(options.get("config"), "model_type", "this model")
         refuse(f"masks other than a causal one and a sliding window, as {kind} has")
-    return WindowMask(pattern.window, (options["batch_size"], 1, options["q_length"], options["kv_length"]))
+    current.get().note_mask(pattern)
+    shape = options["batch_size"], 1, options["q_length"], options["kv_length"]
+    return WindowMask(pattern.chunk or pattern.window, shape, is_chunked=pattern.chunk is not None)
 
 
 def window_of(module: Module, mask: Any) -> int | None:

@@ -4,7 +4,6 @@ A mixer's own code does the arithmetic. In place of transformers' cache, it is g
 """
 
 import inspect
-import types
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +17,7 @@ from .._engine.stores.pieces import join_tokens
 from . import interface, private
 from .layer_kinds import Kind
 from .private_state import CACHE_ARGUMENTS, MASK_ARGUMENTS, CarriedState
+from .tree import own_forward
 
 STATEFUL_KINDS = Kind.RECURRENT, Kind.HYBRID
 
@@ -49,9 +49,7 @@ class Mixer:
 
     def __init__(self, module: Module) -> None:
         self.module = weakref.ref(module)  # it holds this object in turn
-        forward = module.forward
-        self._is_method = isinstance(forward, types.MethodType) and forward.__self__ is module
-        self._forward: Any = forward.__func__ if self._is_method else forward  # type: ignore[attr-defined]
+        self._forward = own_forward(module)
         self._input_name, *self._other_names = _argument_names(module)
         self._is_output: list[bool] | None = None  # for each item of its result, if that is a tuple
         self._continues_runs = True
@@ -99,8 +97,7 @@ class Mixer:
     def _outputs(self, x: Tensor, carried: CarriedState, real: Tensor | None) -> list[Tensor]:
         known = dict.fromkeys(CACHE_ARGUMENTS, carried) | dict.fromkeys(MASK_ARGUMENTS, real)
         arguments = {name: known.get(name) for name in self._other_names}
-        own = (self.module(),) if self._is_method else ()
-        result = self._forward(*own, x, **arguments)
+        result = self._forward(x, **arguments)
         if isinstance(result, Tensor):
             return [result]
         states = carried.by_name().values()

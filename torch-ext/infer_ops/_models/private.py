@@ -115,7 +115,8 @@ def _has_attention_table(model_class: type) -> bool:
 def mask_terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]:
     """The conditions that a mask function joins with "and": the name of what made each, and the values it captured.
 
-    Blocks of image tokens are listed too, although transformers joins them with "or".
+    Blocks of image tokens are listed too, although transformers joins them with "or". Their `beside` names
+    the conditions on the other side of that.
     """
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return [("", {})]
@@ -127,7 +128,7 @@ def mask_terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]
     if maker == "or_masks" and len(captured["mask_functions"]) == 2:
         base, overlay = map(mask_terms, captured["mask_functions"])
         if [name for name, _ in overlay] == ["blockwise_overlay"]:
-            return base + overlay
+            return [*base, (overlay[0][0], overlay[0][1] | {"beside": [name for name, _ in base]})]
     if maker == "remap_positions_for_packed_sequence":  # within a sequence, positions and indices differ by a constant
         return mask_terms(captured["mask_function"])
     return [(maker, captured)]
@@ -241,6 +242,12 @@ def chooses_own_positions(model: Any) -> bool:
     zero = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
     prepared = model_class.prepare_inputs_for_generation(model, zero, position_ids=zero, is_first_iteration=True)
     return prepared.get("position_ids") is None
+
+
+def position_ids_for(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Those that `generate` would give this prompt. It may change the model's `rope_deltas`."""
+    positions: Tensor = model._prepare_position_ids_for_generation(input_ids, dict(arguments))
+    return positions
 
 
 def foreign_override(model: Any) -> str | None:

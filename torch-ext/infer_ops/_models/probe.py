@@ -16,7 +16,7 @@ from .._engine.step import Step
 from .._engine.stores.base import LayerSpec
 from .attention_call import read_scoring
 from .errors import ADVICE, FEATURE
-from .interface import Mixing, Pass, current, window_of
+from .interface import Expanding, Mixing, Pass, current, window_of
 
 KEPT_COLUMNS = 4  # at each end, for logits
 
@@ -29,6 +29,14 @@ class Attended(NamedTuple):
     k: Tensor
     v: Tensor
     window: int | None
+    is_chunked: bool
+
+
+class Expanded(NamedTuple):
+    expander: Expanding
+    keys: Tensor  # the latents and rotated keys
+    k: Tensor
+    v: Tensor
 
 
 class ProbePass(Pass):
@@ -36,10 +44,16 @@ class ProbePass(Pass):
         super().__init__()
         self.calls: list[Attended] = []
         self.mixers: list[Any] = []
+        self._expanded: dict[int, Expanded] = {}  # by layer
+
+    def expand(self, expander: Expanding, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = expander.run(latents, rotated)
+        self._expanded[self.layers] = Expanded(expander, torch.cat([latents, rotated], 3), k, v)
+        return k, v
 
     def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
         read_scoring(module, q, arguments, FEATURE, ADVICE)
-        self.calls.append(Attended(module, q, k, v, window_of(module, mask)))
+        self.calls.append(Attended(module, q, k, v, window_of(module, mask), mask.is_chunked))
         self.layers += 1
         own = v[:, :, -q.shape[2] :]
         return own.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
@@ -62,7 +76,20 @@ class ProbePass(Pass):
                 if other.k is call.k and other.v is call.v and other.window == call.window
             ]
             source = sources[0] if sources else None
-            specs.append(LayerSpec(call.k.shape[1], call.k.shape[3], call.v.shape[3], call.v.dtype, window, source))
+            spec = LayerSpec(call.k.shape[1], call.k.shape[3], call.v.shape[3], call.v.dtype, window, source)
+            specs.append(spec._replace(is_chunked=call.is_chunked and window is not None))
+        return specs
+
+    def with_latents(self, specs: list[LayerSpec]) -> list[LayerSpec]:
+        """The same layers, for a store that keeps latents where it can."""
+        specs = list(specs)
+        sources = {spec.source for spec in specs}
+        for index, (expander, keys, k, v) in self._expanded.items():
+            call = self.calls[index]
+            if call.k is k and call.v is v and specs[index].window is None and index not in sources:
+                expander.examine(keys, k, v)
+                if expander.expansion is not None:
+                    specs[index] = LayerSpec(1, keys.shape[3], expander.expansion.rank, v.dtype, is_latent=True)
         return specs
 
 

@@ -34,9 +34,15 @@ class Snapshot:
         self._copies: list[Any] = []
         self._empty: list[Any] = []  # most are tables of hooks, and testing them is quicker than comparing them
         self._seen: set[int] = set()
+        self._in_part: list[tuple[dict[str, Any], dict[str, Any]]] = []  # attributes with an unused one among them
         for module in model.modules():
-            if module is not model:
-                self._watch(vars(module))
+            attributes = vars(module)
+            if module is not model and "rope_deltas" in attributes:
+                self._in_part.append((attributes, _used(attributes)))
+                for value in _used(attributes).values():
+                    self._watch(value)
+            elif module is not model:
+                self._watch(attributes)
         for value in _own_attributes(model).values():
             self._watch(value)
         self._own = _own_attributes(model)
@@ -47,6 +53,7 @@ class Snapshot:
     def matches(self, model: Module) -> bool:
         try:
             is_same = self._live == self._copies and self._own == _own_attributes(model)
+            is_same = is_same and all(_used(live) == copy for live, copy in self._in_part)
         except (RuntimeError, ValueError):  # two different tensors were compared
             return False
         return is_same and not any(self._empty) and self._environment == self._read_environment()
@@ -81,12 +88,12 @@ class Snapshot:
         ]
 
 
+def _used(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in UNUSED}
+
+
 def _own_attributes(model: Module) -> dict[str, Any]:
-    attributes = {}
-    for name, value in vars(model).items():
-        if name not in UNUSED:
-            attributes[name] = _identity(value) if callable(value) else value
-    return attributes
+    return {name: _identity(value) if callable(value) else value for name, value in _used(vars(model)).items()}
 
 
 def _identity(function: Any) -> int:

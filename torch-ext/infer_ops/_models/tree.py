@@ -3,6 +3,8 @@
 import copy
 import functools
 import types
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +29,16 @@ def copy_tree(model: Module) -> dict[Module, Module]:
                 vars(twin)[name] = _rebound(value, copies)
         private.detach_copy(twin)
     return copies
+
+
+def own_forward(module: Module) -> Callable[..., Any]:
+    """Its present `forward`, for one that replaces it. It does not hold the module, which would make a cycle."""
+    forward = module.forward
+    if not isinstance(forward, types.MethodType) or forward.__self__ is not module:
+        return forward
+    function = forward.__func__
+    reference = weakref.ref(module)
+    return lambda *args, **kwargs: function(reference(), *args, **kwargs)
 
 
 def _blank_copy(module: Module) -> Module:

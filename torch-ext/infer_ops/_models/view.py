@@ -13,14 +13,14 @@ from torch import Tensor
 from .._engine.request import RopeRule, Variant
 from .._engine.step import Step
 from .._engine.stores.base import LayerSpec, MixerSpec, Store
-from . import fusions, interface, mixers, private, probe, rotary
+from . import fusions, interface, latent, media, mixers, private, probe, rotary, temperature
 from .errors import ADVICE, FEATURE, NeedsTransformersLoop, refuse
 from .hooks import HookEdited, Hooks
 from .interface import Pass, StorePass
 from .layer_kinds import Kind, is_recurrent, layer_kinds, require_kinds, text_config, window_sizes
 from .tree import copy_tree
 
-ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.SHARED, Kind.STATELESS, *mixers.STATEFUL_KINDS}
+ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.CHUNKED, Kind.SHARED, Kind.STATELESS, *mixers.STATEFUL_KINDS}
 OUTPUT_FLAGS = "output_attentions", "output_hidden_states", "output_router_logits"
 MOST_PROBED_ROWS = 16
 MOST_PROBED_TOKENS = 4096
@@ -28,10 +28,12 @@ MOST_PROBED_TOKENS = 4096
 
 class ModelSpec(NamedTuple):
     layers: list[LayerSpec]
+    paged_layers: list[LayerSpec]  # the same, but with latents in place of the keys and values made from them
     vocabulary: int  # of the logits
     context: int  # the positions that the model declares
     rope: RopeRule
     mixers: list[MixerSpec]
+    counts_padding_from: int  # from this length of a padded batch on, its padding changes the results
 
 
 def check_model(model: Any, device: torch.device) -> None:
@@ -61,6 +63,7 @@ class ModelView:
         self._adapters = private.AdapterSwitch(copies.values())
         self.has_adapters = self._adapters.exist
         self._variant = Variant()
+        self._columns = torch.zeros(())
         self._selects_logits = "logits_to_keep" in inspect.signature(self.root.forward).parameters
         self._no_padding = torch.ones((), dtype=torch.bool, device=self.device)
 
@@ -72,7 +75,11 @@ class ModelView:
             for twin in filter(rotary.is_rotary, copies.values()):
                 twin.forward = rotary.RotaryForLength(twin, rope, self._rope_length)
         mixers.install(copies.values(), layer_kinds(config))
-        self.spec = self._find_spec(config, rope)
+        latent.install(copies.values(), self.hooks.hooked)
+        counts_padding_from = temperature.install(copies.values(), lambda: self._columns)
+        if (decoder := media.decoder_of(self.root)) is not None:
+            decoder.forward = media.with_media(decoder)
+        self.spec = self._find_spec(config, rope, counts_padding_from)
         self.fused = self._fuse() if fuse else {}  # the kind of each fusion, by its module's name
 
     def __call__(self, step: Step, store: Store) -> Tensor:
@@ -88,6 +95,7 @@ class ModelView:
 
     def forward(self, step: Step, current: Pass) -> Tensor:
         self._variant = step.variant
+        self._columns = step.tensors.get("columns", step.positions)
         self._adapters.activate(step.variant.adapter)
         arguments: dict[str, Any] = {"input_ids": step.tokens}
         if step.embeds is not None:
@@ -147,7 +155,7 @@ class ModelView:
         logits = self.forward(step, current)
         return current, probe.results_by_token(current, step, logits)
 
-    def _find_spec(self, config: Any, rope: RopeRule) -> ModelSpec:
+    def _find_spec(self, config: Any, rope: RopeRule, counts_padding_from: int) -> ModelSpec:
         self.hooks.are_muted = True
         try:
             probed, results = self._probe(2, 3)
@@ -177,7 +185,15 @@ class ModelView:
             raise NeedsTransformersLoop(f"{self.kind}, whose sliding window is in its cache and not in its mask")
         if len({call.module for call in probed.calls}) < len(layers):
             self._check_repeated_layers()
-        return ModelSpec(layers, results[0][-1].shape[1], context, rope, [each.spec for each in probed.mixers])
+        return ModelSpec(
+            layers=layers,
+            paged_layers=probed.with_latents(layers),
+            vocabulary=results[0][-1].shape[1],
+            context=context,
+            rope=rope,
+            mixers=[mixer.spec for mixer in probed.mixers],
+            counts_padding_from=counts_padding_from,
+        )
 
     def _check_repeated_layers(self) -> None:
         token = torch.ones(1, 1, dtype=torch.int64, device=self.device)

@@ -51,6 +51,8 @@ def attend(
         dtype = torch.get_autocast_dtype(query.device.type)
     q = query.transpose(1, 2).to(dtype)
     if isinstance(key, Stored):
+        if isinstance(attention_mask, LazyMask):
+            visibility = visibility.without_ranges(attention_mask.shape[3])
         return key.attend(module, q, visibility, scoring, arguments), None
     k = key.transpose(1, 2).to(dtype)
     v = value.transpose(1, 2).to(dtype)
@@ -87,6 +89,8 @@ def _attend_to_tensors(
     batch, tokens = q.shape[:2]
     cu_seqlens_q = arguments.get("cu_seq_lens_q")
     cu_seqlens_k = arguments.get("cu_seq_lens_k")
+    if cu_seqlens_q is not None:
+        visibility = visibility.without_ranges(k.shape[1])
     if cu_seqlens_q is None:
         cu_seqlens_q = cu_seqlens_k = visibility.cu_seqlens
     elif k.shape[1] == tokens:
@@ -109,6 +113,7 @@ def _attend_to_tensors(
         causal=visibility.causal,
         window=visibility.window,
         mask=visibility.mask,
+        key_ranges=visibility.key_ranges,
         kv_starts=visibility.kv_starts,
         kv_lens=visibility.kv_lens,
         cu_seqlens_q=cu_seqlens_q,

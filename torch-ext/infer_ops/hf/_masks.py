@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._models import private
-from .._models.patterns import Pattern, recognise
+from .._models.patterns import Pattern, block_spans, recognise
 from .._runtime import dispatch
 from ._visibility import LazyMask, Visibility
 
@@ -51,6 +51,10 @@ def describe_mask(
     visibility = None
     if pattern is not None and pattern.sequence_ids is not None:
         visibility = Visibility(pattern.causal, pattern.window, cu_seqlens=_boundaries(pattern.sequence_ids))
+    elif pattern is not None and (pattern.block_ids is not None or pattern.chunk is not None):
+        queries = torch.arange(q_length, device=device) + q_offset
+        real = _real_keys(attention_mask, kv_offset, kv_length)
+        visibility = _by_ranges(pattern, queries.expand(batch_size, -1), kv_offset, kv_length, real)
     elif pattern is not None:
         end = _keys_in_use(pattern, q_offset + (q_length - kv_offset), kv_length)
         if end is not None:
@@ -79,7 +83,7 @@ def refuse_own_attention(config: Any) -> None:
 
 
 def _sees_everything(visibility: Visibility) -> bool:
-    limits = visibility.window, visibility.kv_lens, visibility.cu_seqlens, visibility.mask
+    limits = visibility.window, visibility.kv_lens, visibility.cu_seqlens, visibility.mask, visibility.key_ranges
     return not visibility.causal and all(limit is None for limit in limits)
 
 
@@ -108,11 +112,39 @@ def _real_keys(attention_mask: Tensor | None, first: int, count: int) -> Tensor 
     return torch.nn.functional.pad(real, (0, count - real.shape[1]))
 
 
+def _by_ranges(pattern: Pattern, queries: Tensor, first_key: int, keys: int, real: Tensor | None) -> Visibility | None:
+    """`queries [B, T]` are positions. None if a query's keys are not all in one range, apart from padding."""
+    firsts = torch.zeros_like(queries) if pattern.window is None else queries - pattern.window + 1
+    ends = queries + 1
+    if pattern.chunk is not None and pattern.chunk_starts is not None:
+        firsts = queries - (queries - pattern.chunk_starts[:, None]) % pattern.chunk
+    if pattern.block_ids is not None:
+        spans = block_spans(pattern.block_ids)
+        if spans is None:
+            return None
+        block_firsts, ends = spans.take_along_dim(queries[..., None], 1).unbind(2)
+        if not pattern.window_bounds_blocks:
+            firsts = torch.minimum(firsts, block_firsts)
+    ranges = (torch.stack([firsts, ends], 2) - first_key).clamp(0, keys).int()
+    if real is None:
+        return Visibility(key_ranges=ranges)
+
+    if dispatch.is_traced(real) or dispatch.is_capturing(real) or (_runs(real) > 1).any():
+        return Visibility(key_ranges=ranges, mask=real[:, None, None])
+    starts = (real.cumsum(1) == 0).sum(1, dtype=torch.int32)[:, None, None]
+    return Visibility(key_ranges=ranges.clamp(starts, starts + real.sum(1, dtype=torch.int32)[:, None, None]))
+
+
+def _runs(real: Tensor) -> Tensor:
+    """How many stretches without padding each row has."""
+    return (real[:, 1:] & ~real[:, :-1]).sum(1) + real[:, :1].sum(1)
+
+
 def _by_lengths(
     pattern: Pattern, real: Tensor | None, end: int | Tensor, batch: int, keys: int, device: torch.device | str
 ) -> Visibility:
     """`real [B, keys]` is False for padding, and the keys from `end` on are unused."""
-    causal, window, _ = pattern
+    causal, window = pattern.causal, pattern.window
     kv_lens = None
     if isinstance(end, Tensor):
         kv_lens = end.to(torch.int32).expand(batch).contiguous()
@@ -126,8 +158,7 @@ def _by_lengths(
         return masked
     counts = real.sum(1, dtype=torch.int32)
     starts = (real.cumsum(1) == 0).sum(1, dtype=torch.int32)
-    runs = (real[:, 1:] & ~real[:, :-1]).sum(1) + real[:, :1].sum(1)
-    facts = ((starts > 0) | (counts < end)).any(), (runs > 1).any()
+    facts = ((starts > 0) | (counts < end)).any(), (_runs(real) > 1).any()
     is_padded, has_gaps = torch.stack(facts).tolist()  # the one sync of a forward pass
     if not is_padded:
         return Visibility(causal, window, kv_lens=kv_lens)

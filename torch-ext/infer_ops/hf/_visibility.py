@@ -15,6 +15,7 @@ from .._models import private
 class Visibility(KeyVisibility):
     """It travels alone only where torch.compile may meet it, and otherwise inside a `LazyMask`."""
 
+    key_ranges: Tensor | None = None  # an argument of `attention`. It comes with no other limit than a `mask` of keys
     ndim: int = 4  # `generate` hands a prepared mask back to the model, which takes one of two dimensions for padding
 
     def contiguous(self) -> "Visibility":
@@ -42,9 +43,20 @@ class Visibility(KeyVisibility):
             return None
         if index != (slice(None), slice(None), slice(index[2].start, None), slice(None)) or self.cu_seqlens is not None:
             return None
+        if self.key_ranges is not None:
+            return dataclasses.replace(self, key_ranges=self.key_ranges[:, index[2]])
         if self.mask is None or self.mask.shape[2] == 1:
             return self
         return dataclasses.replace(self, mask=self.mask[index])
+
+    def without_ranges(self, keys: int) -> "Visibility":
+        """Draws them into the mask, for code that takes none."""
+        if self.key_ranges is None:
+            return self
+        places = torch.arange(keys, device=self.key_ranges.device)
+        firsts, ends = self.key_ranges[:, None].split(1, dim=3)
+        mask = (firsts <= places) & (places < ends)
+        return dataclasses.replace(self, key_ranges=None, mask=mask if self.mask is None else mask & self.mask)
 
     def __radd__(self, other: Any) -> NoReturn:
         _refuse_edit()

@@ -100,7 +100,7 @@ def _rows_of(mask: Any) -> Callable[[Tensor], Tensor] | None:
     """A mask that is not a 4-D tensor says only what is padding, and that attention is causal."""
     visibility = getattr(mask, "visibility", None)  # that of `hf.register`
     if visibility is not None and mask.drawn is None:
-        mask = None if visibility.causal else visibility.mask
+        mask = None if visibility.causal else visibility.without_ranges(mask.shape[3]).mask
     if not isinstance(mask, Tensor) or mask.dim() != 4:
         return None
 

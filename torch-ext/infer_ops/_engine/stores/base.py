@@ -10,6 +10,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:  # it needs NumPy, which loading the package must not
     from ..step import Step
+    from .latent import Expansion
 
 
 class LayerSpec(NamedTuple):
@@ -21,12 +22,15 @@ class LayerSpec(NamedTuple):
     dtype: torch.dtype
     window: int | None = None
     source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
+    is_chunked: bool = False  # the text is cut into chunks of `window` tokens, and a query sees only its own
+    is_latent: bool = False  # its values are the first columns of its keys, and take no memory: see `latent`
 
     @property
     def token_bytes(self) -> int:
         if self.source is not None:
             return 0
-        return self.kv_heads * (self.k_dim + self.v_dim) * self.dtype.itemsize
+        dims = self.k_dim if self.is_latent else self.k_dim + self.v_dim
+        return self.kv_heads * dims * self.dtype.itemsize
 
 
 class StateSpec(NamedTuple):
@@ -103,6 +107,16 @@ class Store(ABC):
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, step: "Step", scoring: Scoring, module: Any
     ) -> Tensor:
         """Takes the step's tokens as `[B, T, heads, dim]`, and returns their attention over all tokens so far."""
+
+    def keeps_latents(self, layer: int) -> bool:
+        """Whether this layer is to call `attend_to_latents`."""
+        return False
+
+    def attend_to_latents(
+        self, layer: int, q: Tensor, keys: Tensor, step: "Step", scoring: Scoring, expansion: "Expansion"
+    ) -> Tensor:
+        """As `attend`, and it stores the `keys` itself. `q` and the result are those of the expanded heads."""
+        raise NotImplementedError(f"a {type(self).__name__} keeps no latents")
 
     def state_pools(self, mixer: int, step: "Step") -> StatePools | None:
         """For a caller that updates a mixer's states itself. None if this step must go through `mix`."""

@@ -122,7 +122,8 @@ class HybridStore(PagedStore):
         if not self.layers:
             length = (request.prompt_length if request.is_tentative else len(request.tokens)) - 1
         for held in sorted(self.states.matches(page_keys(request, length)), reverse=True):
-            if not self.layers or self._last_gap(path, held) is None:
+            is_between_blocks = request.block_around(held) == (held, held)
+            if is_between_blocks and (not self.layers or self._last_gap(path, held) is None):
                 return path[: ceil_div(held, self.page_size)], held
         return [], 0
 

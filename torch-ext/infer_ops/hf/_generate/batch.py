@@ -1,14 +1,18 @@
 """`hf.generate`: the decoding function that `model.generate` calls with a padded batch."""
 
 import contextlib
+import functools
+import sys
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._engine.lockstep import LockstepScheduler, PaddedPrompt
 from ..._engine.loop import Loop
+from ..._engine.media import Media
 from ..._engine.request import Request
 from ..._engine.sampler import Sampler
 from ..._engine.scheduler import Scheduler
@@ -115,9 +119,10 @@ class Call:
         chosen = self.settings
         prompts.check_mask_width(private.dropped_mask_width(self.config), self.input_ids, self.arguments)
         prepare = self.model.prepare_inputs_for_generation
-        prompt = prompts.read_prompt(self.model, prepare, self.input_ids, self.arguments)
+        read_media = functools.partial(self._read_media, engine)
+        prompt, media = prompts.read_prompt(self.model, prepare, self.input_ids, self.arguments, read_media)
         engine.view.batch_shape = prompt.tokens.shape[0], prompt.tokens.shape[1]
-        requests = self._requests(prompt, engine)
+        requests = self._requests(prompt, media, engine)
         self.transcript = transcript = Transcript(self.input_ids, requests, chosen, self.streamer)
         saves_memory = isinstance(self.cache, BatchCache)
         chunk = chosen.chunk or (settings.PREFILL_CHUNK if saves_memory else settings.default_chunk(self.model))
@@ -156,10 +161,16 @@ class Call:
         stats.fused = dict(engine.view.fused)
         return Output(**fields).with_stats(stats)
 
-    def _requests(self, prompt: PaddedPrompt, engine: Engine) -> list[Request]:
+    def _read_media(self, engine: Engine, text: dict[str, Any], media: dict[str, Any], real: np.ndarray) -> list[Media]:
+        adapters = set(self._adapter_names(len(real))) if engine.view.has_adapters else {None}
+        if len(adapters) > 1:
+            raise NeedsTransformersLoop("inputs other than text, with adapter_names that differ between rows")
+        return engine.reader(self.model).read(text, media, real, adapters.pop())
+
+    def _requests(self, prompt: PaddedPrompt, media: list[Media] | None, engine: Engine) -> list[Request]:
         chosen = self.settings
         requests = prompts.to_requests(
-            prompt,
+            prompts.Prompt(prompt, media),
             max_new_tokens=chosen.max_new,
             min_new_tokens=chosen.min_new,
             sampling=chosen.sampling,
@@ -172,6 +183,8 @@ class Call:
         furthest = int(prompt.positions.max())
         for request in requests:
             request.rope_lead = furthest + 1 - request.prompt_length
+        if max(prompt.real.shape[1], furthest + 1) + chosen.max_new >= engine.view.spec.counts_padding_from:
+            prompts.count_padding(requests, prompt.real)
         if engine.view.has_adapters:
             for request, name in zip(requests, self._adapter_names(len(requests)), strict=True):
                 request.adapter = name
@@ -192,6 +205,10 @@ class Call:
         self, cache: BatchCache, prompt: PaddedPrompt, requests: list[Request], spec: ModelSpec
     ) -> None:
         name = type(cache).__name__
+        if any(request.media or request.position_axes for request in requests):
+            refuse(f"inputs other than text with {name}", "Pass hf.PagedCache or no cache")
+        if spec.counts_padding_from < sys.maxsize or any(layer.is_chunked for layer in spec.layers):
+            refuse(f"{name} on a model that has chunked attention", "Use it under hf.register()")
         cache_windows = [layer.window for layer in cache._store.layers]
         model_windows = [layer.window for layer in spec.layers]
         if cache.config is self.model.config.get_text_config(decoder=True) and cache_windows != model_windows:

@@ -18,6 +18,7 @@ from ..._engine.scheduler import PagedScheduler
 from ..._engine.stores.hybrid import paged_store
 from ..._engine.stores.paged import PagedStore
 from ..._models import snapshot
+from ..._models.media import MediaReader
 from ..._models.view import ModelView, check_model
 from .._paged import Origin, PagedCache
 from .progress import compiling_shown
@@ -35,6 +36,12 @@ class Engine:
         self.runner = Runner(self.view, self.view.device)
         self._own_store = paged_store(self.view.spec.layers, self.view.spec.mixers, self.view.device)
         self._settings: Any = None
+        self._reader: MediaReader | None = None
+
+    def reader(self, model: Any) -> MediaReader:
+        if self._reader is None:
+            self._reader = MediaReader(model, self.view.spec.context)
+        return self._reader
 
     @contextlib.contextmanager
     def pages(self, model: Any, cache: PagedCache | None) -> Iterator[PagedStore]:

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from ..._engine.loop import Loop
+from ..._engine.media import Media
 from ..._engine.request import Request, SamplingOptions
 from ..._engine.sampler import Sampler
 from ..._models import private
@@ -22,8 +23,10 @@ from ...sampling import sample
 from .._paged import PagedCache
 from . import prompts as prompt_reader
 from . import settings
-from .engines import base_model, engine_of, running_on
+from .engines import Engine, base_model, engine_of, running_on
 from .speculation import drafter_for
+
+MEDIA_ON_DEVICE_BYTES = 2**30  # the encoded images of further prompts wait in host memory
 
 Value = TypeVar("Value")
 OneOrEach: TypeAlias = Value | Sequence[Value]
@@ -37,7 +40,7 @@ class Completion(NamedTuple):
 
 def generate_many(
     model: Any,
-    prompts: Sequence[Sequence[int]],
+    prompts: Sequence[Sequence[int] | Mapping[str, Any]],
     *,
     max_new_tokens: OneOrEach[int],
     cache: PagedCache | None = None,
@@ -66,7 +69,8 @@ def generate_many(
 
     Args:
         model: a transformers model, or a PEFT model around one. Of its generation config, only the EOS is used.
-        prompts: lists of token ids, without padding.
+        prompts: lists of token ids, without padding. For one with images or video, pass what the model's processor
+            returns for that prompt alone, as tensors.
         max_new_tokens: the most to generate.
         cache: a `PagedCache`, to re-use prefixes from one call to the next.
         progress: show a progress bar.
@@ -103,10 +107,15 @@ def generate_many(
 
     with running_on(base.device), engine_of(base, fuse) as engine, contextlib.ExitStack() as stack:
         requests = []
+        media_bytes = 0
         for index, row in enumerate(rows):
             fields = {"max_new_tokens": limits[index], "min_new_tokens": leasts[index], "sampling": options[index]}
             fields |= {"seed": seeds[index], "adapter": adapters[index], "rope": engine.view.spec.rope}
-            requests.append(_request(model, base, row, fields))
+            request = _request(model, base, engine, row, fields)
+            requests.append(request)
+            media_bytes += request.media.nbytes if request.media else 0
+            if request.media and media_bytes > MEDIA_ON_DEVICE_BYTES:
+                request.media = request.media.to("cpu")
         drafter, _ = stack.enter_context(drafter_for(speculation, engine, requests, stops, chunk, captures=True))
         store = stack.enter_context(engine.pages(base, cache))
         scheduler = engine.scheduler(store, requests, chunk, drafter, captures=True)
@@ -120,11 +129,19 @@ def generate_many(
     return [Completion(request.new_tokens, request.logprobs, request.finish_reason or "length") for request in requests]
 
 
-def _read_prompts(model: Any, prompts: Any) -> list[np.ndarray]:
+class Row(NamedTuple):
+    tokens: np.ndarray
+    arguments: dict[str, Any]  # the rest of a processor's result
+
+
+def _read_prompts(model: Any, prompts: Any) -> list[Row]:
     if isinstance(prompts, str) or not isinstance(prompts, Sequence | np.ndarray | torch.Tensor):
         raise TypeError(f"prompts must be a list of lists of token ids, got {type(prompts).__name__}")
     rows = []
     for index, prompt in enumerate(prompts):
+        arguments = {}
+        if isinstance(prompt, Mapping):
+            prompt, arguments = _split_processed(prompt, index)
         row = np.asarray(prompt.cpu() if isinstance(prompt, torch.Tensor) else prompt)
         if row.ndim == 1 and len(row) == 0:
             raise ValueError(f"prompts[{index}] is empty")
@@ -132,17 +149,39 @@ def _read_prompts(model: Any, prompts: Any) -> list[np.ndarray]:
             raise TypeError(
                 f"prompts[{index}] must be a list of token ids, as in tokenizer(texts).input_ids; got {prompt!r:.60}"
             )
-        prompt_reader.check_token_ids(model, f"prompts[{index}]", row)
-        rows.append(row.astype(np.int64))
+        prompt_reader.check_token_ids(model, f"prompts[{index}]", row, has_media=bool(arguments))
+        rows.append(Row(row.astype(np.int64), arguments))
     return rows
 
 
-def _request(model: Any, base: Any, tokens: np.ndarray, fields: dict[str, Any]) -> Request:
-    if model is base and not private.overrides_preparation(base) and private.foreign_override(base) is None:
-        return Request(array("q", tokens.tobytes()), **fields)
-    ids = torch.from_numpy(tokens)[None]
-    arguments = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(len(tokens), device="cpu")[None]}
-    prompt = prompt_reader.read_prompt(base, model.prepare_inputs_for_generation, ids, arguments)
+def _split_processed(prompt: Mapping[str, Any], index: int) -> tuple[torch.Tensor, dict[str, Any]]:
+    arguments = dict(prompt)
+    ids = arguments.pop("input_ids", None)
+    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or len(ids) != 1:
+        raise TypeError(
+            f'prompts[{index}] must have input_ids of shape [1, tokens], as a processor gives with return_tensors="pt"'
+        )
+    mask = arguments.pop("attention_mask", None)
+    if mask is not None and not mask.all():
+        raise ValueError(f"prompts[{index}] has padding: process each prompt alone")
+    return ids[0], arguments
+
+
+def _request(model: Any, base: Any, engine: Engine, row: Row, fields: dict[str, Any]) -> Request:
+    is_plain = model is base and not private.overrides_preparation(base) and private.foreign_override(base) is None
+    if is_plain and not row.arguments:
+        return Request(array("q", row.tokens.tobytes()), **fields)
+    ids = torch.from_numpy(row.tokens)[None].to(base.device if row.arguments else "cpu")
+    arguments = private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(base.device), row.arguments)
+    arguments["attention_mask"] = torch.ones_like(ids)
+    if row.arguments and base.config.sub_configs and "position_ids" not in arguments:
+        arguments["position_ids"] = private.position_ids_for(engine.reader(base).root, ids, arguments)
+    arguments.setdefault("position_ids", torch.arange(len(row.tokens), device="cpu")[None])
+
+    def read_media(text: dict[str, Any], media: dict[str, Any], real: np.ndarray) -> list[Media]:
+        return engine.reader(base).read(text, media, real, fields["adapter"])
+
+    prompt = prompt_reader.read_prompt(base, model.prepare_inputs_for_generation, ids, arguments, read_media)
     return prompt_reader.to_requests(prompt, **fields)[0]
 
 

@@ -1,0 +1,140 @@
+"""Images and video in `hf.generate` and `hf.generate_many`, beside transformers' own loop."""
+
+import functools
+
+import cells
+import pictures
+import pytest
+import tiny
+import torch
+from hf.conftest import passes, place, small_pages  # noqa: F401
+
+from generation import alone, run
+from models import CACHE
+
+pytestmark = pytest.mark.filterwarnings("error:hf.generate runs transformers")
+TYPES = tiny.model_types()
+FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4 (no shared keys)", "smolvlm", "paligemma"]
+TOKENS = {"max_new_tokens": 6, "eos_token_id": None}
+
+
+def model_and_prompt(label, device="cpu"):
+    model = tiny.build(*TYPES[label])
+    inputs = pictures.readable_prompt(model, cells.IDS, cells.PADDED)
+    return model.to(device), {name: value.to(device) for name, value in inputs.items()}
+
+
+def first_row(inputs):
+    """Each of the two images has half of every tensor."""
+    return {name: value[: len(value) // 2] for name, value in inputs.items()}
+
+
+def with_text(inputs, tokens):
+    """The prompt of one row goes on."""
+    more = {"input_ids": torch.tensor([tokens]), "attention_mask": torch.ones(1, len(tokens), dtype=torch.int64)}
+    more |= {name: torch.zeros_like(more["input_ids"]) for name in pictures.TYPE_IDS if name in inputs}
+    return inputs | {name: torch.cat([inputs[name], value], 1) for name, value in more.items()}
+
+
+def assert_as_in_transformers(ops, model, inputs, **options):
+    out = model.generate(**inputs, **cells.GREEDY, custom_generate=ops.hf.generate, **options)
+    cells.assert_same_text(out, model.generate(**inputs, **cells.GREEDY))
+    return out
+
+
+@pytest.mark.parametrize("label", FAMILIES)
+def test_chunks_graphs_and_drafts(ops, place, small_pages, label):  # noqa: F811
+    model, inputs = model_and_prompt(label, place)
+    expected = model.generate(**inputs, **TOKENS)
+    for options in {"prefill_chunk_size": 3}, {"prompt_lookup_num_tokens": 2}, {}:
+        out = run(ops, model, inputs, **TOKENS, **options)
+        assert torch.equal(out.sequences, expected)
+    assert out.stats.replays == out.stats.steps, "the engine and its graphs must outlive a call"
+
+
+@pytest.mark.parametrize("label", ["qwen3_vl", "gemma3"])
+def test_the_vision_tower_runs_once(ops, label):
+    model, inputs = model_and_prompt(label)
+    tower = model.get_encoder("image")
+    calls = []
+    with tower.register_forward_hook(lambda *_: calls.append(1)):
+        run(ops, model, inputs, **TOKENS, prefill_chunk_size=3)
+    assert len(calls) == 1
+
+
+def test_no_chunk_cuts_a_block(ops, passes):  # noqa: F811
+    model, inputs = model_and_prompt("gemma3")
+    assert_as_in_transformers(ops, model, first_row(inputs), prefill_chunk_size=3)
+    assert passes[:6] == [[3], [3], [1], [4], [3], [2]]  # 7 tokens of text, 4 of the image, and 5 of text
+
+
+@pytest.mark.parametrize("label", ["qwen3_vl", "qwen3_5", "gemma3", "smolvlm"])
+def test_pages_are_shared_only_for_the_same_image(ops, small_pages, passes, label):  # noqa: F811
+    model, inputs = model_and_prompt(label)
+    inputs = first_row(inputs)
+    check = functools.partial(assert_as_in_transformers, ops, model, **{CACHE: ops.hf.PagedCache(model.config)})
+    answer = check(inputs).sequences[0, -cells.NEW_TOKENS :].tolist()
+    passes.clear()
+    check(with_text(inputs, [*answer, 11, 12]))
+    assert passes[0] == [3], "the image and the answer are in the cache"
+    passes.clear()
+    check(pictures.with_other_images(inputs))
+    assert passes[0][0] >= inputs["input_ids"].shape[1] - pictures.COLUMN
+
+
+def test_a_prefix_that_sees_both_ways_is_shared_whole_or_not_at_all(ops, small_pages):  # noqa: F811
+    model, inputs = model_and_prompt("paligemma")
+    inputs = first_row(inputs)
+    cache = {CACHE: ops.hf.PagedCache(model.config)}
+    for each in inputs, inputs, with_text(inputs, [11, 12]):
+        assert_as_in_transformers(ops, model, each, **cache)
+
+
+@pytest.mark.parametrize("label", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("bytes_on_device", [0, 2**30])
+def test_many_prompts_with_and_without_images(ops, small_pages, monkeypatch, label, bytes_on_device):  # noqa: F811
+    monkeypatch.setitem(ops.hf.generate_many.__globals__, "MEDIA_ON_DEVICE_BYTES", bytes_on_device)
+    model, inputs = model_and_prompt(label)
+    first = first_row(inputs)
+    with_images = [first, pictures.with_other_images(first), with_text(first, [11, 12])]
+    text = cells.IDS[0].tolist()
+    completions = ops.hf.generate_many(model, [*with_images, text], max_new_tokens=6, eos_token_id=[], progress=False)
+    expected = [model.generate(**each, **TOKENS)[0, -6:].tolist() for each in with_images]
+    assert [each.tokens for each in completions] == [*expected, alone(model, text, 6, eos_token_id=None)]
+    with pytest.raises(TypeError, match=r"prompts\[0\] must have input_ids of shape \[1, tokens\]"):
+        ops.hf.generate_many(model, [inputs], max_new_tokens=1)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_video_after_an_image(ops, small_pages, name):  # noqa: F811
+    model = tiny.build(name, "image-text", {"video_token_id": 94, "vision_start_token_id": 93})
+    inputs = first_row(pictures.readable_prompt(model, cells.IDS, cells.PADDED))
+    frames = [94] * 8 if name == "qwen2_5_vl" else [*[94] * 4, 12, *[94] * 4]  # Qwen3 puts a time between them
+    inputs = with_text(inputs, [*frames, 13, 14])
+    inputs["mm_token_type_ids"][inputs["input_ids"] == 94] = 2
+    inputs["pixel_values_videos"] = torch.randn(32, inputs["pixel_values"].shape[1])
+    inputs["video_grid_thw"] = torch.tensor([[2, 4, 4]])
+    assert_as_in_transformers(ops, model, inputs, prefill_chunk_size=5)
+
+
+def test_an_image_token_outside_the_vocabulary(ops):
+    model = tiny.build("gemma3", "image-text", {"image_token_index": tiny.VOCABULARY})
+    inputs = pictures.readable_prompt(model, cells.IDS, cells.PADDED)
+    inputs["input_ids"][:, -2:] = inputs["input_ids"][:, 5:7]  # so prompt lookup drafts what followed: the image
+    out = run(ops, model, inputs, **TOKENS, prompt_lookup_num_tokens=3, max_matching_ngram_size=1)
+    assert torch.equal(out.sequences, model.generate(**inputs, **TOKENS))
+
+
+def test_several_answers_to_one_image(ops, passes):  # noqa: F811
+    model, inputs = model_and_prompt("qwen3_vl")
+    inputs = first_row(inputs)
+    out = run(ops, model, inputs, **TOKENS, do_sample=True, top_k=1, num_return_sequences=3)
+    assert torch.equal(out.sequences, model.generate(**inputs, **TOKENS).expand(3, -1))
+    assert passes[:2] == [[inputs["input_ids"].shape[1]], [1, 1]]
+
+
+def test_images_that_see_each_other_across_text_are_handed_over(ops):
+    model, inputs = model_and_prompt("paligemma")
+    inputs["token_type_ids"][:, -3] = 1
+    with pytest.warns(UserWarning, match="blocks of tokens that are not in one piece"):
+        assert_as_in_transformers(ops, model, inputs)
