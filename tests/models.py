@@ -1,4 +1,4 @@
-"""Tiny random transformers models, and the one real model that the tests use."""
+"""Tiny random transformers models, and the real models that the tests use."""
 
 import inspect
 
@@ -114,10 +114,10 @@ def word_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
 
 
-def real_model_folder():
+def real_model_folder(name=REAL_MODEL):
     from huggingface_hub import snapshot_download
 
     try:
-        return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
     except Exception as error:  # each release of the client has its own errors for a missing network
-        pytest.skip(f"{REAL_MODEL} cannot be had: {type(error).__name__}")
+        pytest.skip(f"{name} cannot be had: {type(error).__name__}")

@@ -151,3 +151,18 @@ def test_an_interrupt_leaves_only_true_snapshots(ops, small_pages, monkeypatch, 
         patch.setattr(view, "attend_to_written", fail)
         many(ops, model, rows, cache=cache, prefill_chunk_size=12)
     assert many(ops, model, rows, cache=cache) == [alone(model, row, 4) for row in rows]
+
+
+@pytest.mark.parametrize("kv_format", ["fp8", "int4"])
+def test_a_snapshot_beside_rounded_keys(ops, passes, kv_format):
+    model, start = models.tiny("qwen3_5_text", "cpu"), text(170)
+    options = {"max_new_tokens": 3, "output_logits": True, "prefill_chunk_size": 128}
+    caches = [{models.CACHE: ops.hf.PagedCache(model.config, kv_format=kv_format)} for _ in range(2)]
+    from_nothing = run(ops, model, batch_of([start + text(5, 1)]), **options, **caches[0])
+    run(ops, model, batch_of([start]), **options, **caches[1])
+    passes.clear()
+    out = run(ops, model, batch_of([start + text(5, 1)]), **options, **caches[1])
+    assert passes[0] == [5 if kv_format == "fp8" else 175 - 128]
+    exact = model(out.sequences[:, :-1]).logits[0, -3:]
+    error = (torch.cat(out.logits) - exact).norm()
+    assert (torch.cat(out.logits) - torch.cat(from_nothing.logits)).norm() < 0.15 * error < 0.15 * 0.3 * exact.norm()

@@ -90,3 +90,46 @@ def test_llama_4_scales_queries_by_their_column_in_the_batch(ops, small_pages):
     assert_same_logits(ops, model, batch_of(rows[1:]), **cache)
     completions = ops.hf.generate_many(model, rows, max_new_tokens=5, progress=False)
     assert [each.tokens for each in completions] == [alone(model, row, 5) for row in rows]
+
+
+@pytest.mark.parametrize("kv_format", ["fp8", "int4"])
+def test_latents_in_fp8(ops, kv_format, tmp_path):
+    model, inputs = models.tiny("deepseek_v3", "cpu"), batch_of([text(20)])
+    cache = ops.hf.PagedCache(model.config, kv_format=kv_format)
+    run(ops, model, batch_of([text(20)[:9]]), max_new_tokens=1, **{models.CACHE: cache})
+    cache.save(tmp_path / "cache")
+    loaded = ops.hf.load_cache(tmp_path / "cache", model.config)
+    assert loaded.device_bytes == 2 * 128 * (16 + 8)
+    ours = run(ops, model, inputs, max_new_tokens=4, output_logits=True, **{models.CACHE: loaded})
+
+    exact = model(ours.sequences[:, :-1]).logits[0, -4:]
+    attention = type(model.model.layers[0].self_attn)
+    expand = attention.expand_kv
+    with mock.patch.object(attention, "expand_kv", lambda self, *parts: expand(self, *map(in_fp8, parts))):
+        rounded = model(ours.sequences[:, :-1]).logits[0, -4:]
+    assert (torch.cat(ours.logits) - rounded).norm() < 0.15 * (rounded - exact).norm()
+
+
+def in_fp8(tensor):
+    return tensor.to(torch.float8_e4m3fn).float()
+
+
+def test_a_cache_that_was_saved_with_whole_keys_goes_on_with_them(ops, passes, tmp_path):
+    model = models.tiny("deepseek_v3", "cpu")
+    cache = ops.hf.PagedCache(model.config)
+    probe = importlib.import_module(f"{ops.__name__}._models.probe").ProbePass
+    with mock.patch.object(probe, "with_latents", lambda self, layers: layers):
+        run(ops, model, batch_of([text(20)]), max_new_tokens=1, **{models.CACHE: cache})
+    cache.save(tmp_path / "cache")
+    ops.hf.release(model)
+    passes.clear()
+    loaded = ops.hf.load_cache(tmp_path / "cache", model.config)
+    assert_same_logits(ops, model, batch_of([text(20) + text(3, 1)]), **{models.CACHE: loaded})
+    assert passes[0] == [3]
+
+
+def test_chunks_in_a_4_bit_cache(ops):
+    """A chunk this short is not sealed, and the full layer's tokens are all in its open page."""
+    model = models.tiny("llama4_text", "cpu")
+    cache = ops.hf.PagedCache(model.config, kv_format="int4")
+    assert_same_logits(ops, model, prompts(lengths=(13, 3, 6)), prefill_chunk_size=7, **{models.CACHE: cache})

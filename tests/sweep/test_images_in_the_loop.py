@@ -9,6 +9,7 @@ import tiny
 import torch
 from hf.conftest import passes, place, small_pages  # noqa: F401
 
+import models
 from generation import alone, run
 from models import CACHE
 
@@ -71,6 +72,7 @@ def test_no_chunk_cuts_a_block(ops, passes):  # noqa: F811
 @pytest.mark.parametrize("label", ["qwen3_vl", "qwen3_5", "gemma3", "smolvlm"])
 def test_pages_are_shared_only_for_the_same_image(ops, small_pages, passes, label):  # noqa: F811
     model, inputs = model_and_prompt(label)
+    model.generation_config.suppress_tokens = [model.config.image_token_id]
     inputs = first_row(inputs)
     check = functools.partial(assert_as_in_transformers, ops, model, **{CACHE: ops.hf.PagedCache(model.config)})
     answer = check(inputs).sequences[0, -cells.NEW_TOKENS :].tolist()
@@ -138,3 +140,27 @@ def test_images_that_see_each_other_across_text_are_handed_over(ops):
     inputs["token_type_ids"][:, -3] = 1
     with pytest.warns(UserWarning, match="blocks of tokens that are not in one piece"):
         assert_as_in_transformers(ops, model, inputs)
+
+
+def test_blocks_in_a_4_bit_cache(ops):
+    """The prompt is within one page, which that format keeps exact."""
+    model, inputs = model_and_prompt("gemma3")
+    cache = ops.hf.PagedCache(model.config, kv_format="int4")
+    assert_as_in_transformers(ops, model, inputs, prefill_chunk_size=5, **{CACHE: cache})
+
+
+@pytest.mark.model
+@pytest.mark.sweep
+def test_a_real_model_sees_each_image(ops):
+    image = pytest.importorskip("PIL.Image")
+    folder = models.real_model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    processor = models.transformers.AutoProcessor.from_pretrained(folder, do_image_splitting=False, padding_side="left")
+    model = models.transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).to(device)
+    content = [{"type": "image"}, {"type": "text", "text": "What colour is this?"}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    cache = {CACHE: ops.hf.PagedCache(model.config)}
+    for colour in "red", "blue":
+        inputs = processor(text=prompt, images=[image.new("RGB", (64, 64), colour)], return_tensors="pt").to(device)
+        out = assert_as_in_transformers(ops, model, inputs, prefill_chunk_size=32, **cache)
+        assert colour in processor.decode(out.sequences[0, -cells.NEW_TOKENS :]).lower()

@@ -39,7 +39,7 @@ def decode_plan(works: list[Work], variant: Variant, store: PagedStore, width: i
     if _needs_indices(works, store):
         indices = np.zeros((rows, width), np.int64)
         indices[: len(works)] = np.array([work.start for work in works])[:, None] + np.arange(width)
-        arrays |= ranges.of_chunks(store.layers, store.windows, indices)
+        arrays |= ranges.of_chunks(store.layers, indices)
         arrays["columns"] = indices + np.pad(_first_columns(works), (0, rows - len(works)))[:, None]
     arrays |= tables.for_decode(store, works, rows, width, _table_width(works, store, width))
     if store.mixers:
@@ -81,13 +81,13 @@ def prefill_plan(works: list[Work], variant: Variant, store: PagedStore, pads: b
     arrays = {"tokens": tokens, "positions": positions, "keep": np.array(keep, np.int64)}
     if _needs_indices(works, store):
         indices = np.pad(np.concatenate([np.arange(work.start, work.end) for work in works]), (0, width - total))
-        arrays |= ranges.of_chunks(store.layers, store.windows, indices)
+        arrays |= ranges.of_chunks(store.layers, indices)
         first_columns = np.repeat(_first_columns(works), np.diff(ends, prepend=0))
         arrays["columns"] = (indices + np.pad(first_columns, (0, width - total)))[None]
-    blocks = ranges.of_blocks(works, store.windows, width)
+    blocks = ranges.of_blocks(works, store.layers, width)
     arrays |= blocks
-    if not pads and not blocks and None in store.windows:
-        arrays |= latent.for_prefill(works, store.layers, store.windows.index(None), store.page_size)
+    if not pads and not blocks and any(layer.is_latent for layer in store.layers):
+        arrays |= latent.for_prefill(works, store.windows.index(None), store.page_size)
     arrays |= tables.for_prefill(store, works, rows, width, _table_width(works, store, 0))
     if store.mixers:
         arrays |= pieces.for_prefill(works, may_pad=all(mixer.may_pad for mixer in store.mixers))

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kv.formats import Heads
+
 if TYPE_CHECKING:  # it needs NumPy, which loading the package must not
     from ..step import Step
     from .latent import Expansion
@@ -26,11 +28,9 @@ class LayerSpec(NamedTuple):
     is_latent: bool = False  # its values are the first columns of its keys, and take no memory: see `latent`
 
     @property
-    def token_bytes(self) -> int:
-        if self.source is not None:
-            return 0
-        dims = self.k_dim if self.is_latent else self.k_dim + self.v_dim
-        return self.kv_heads * dims * self.dtype.itemsize
+    def heads(self) -> Heads:
+        """As they are stored."""
+        return Heads(self.kv_heads, self.k_dim, 0 if self.is_latent else self.v_dim, self.dtype)
 
 
 class StateSpec(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...attention import attention
 from ..step import Arrays, Work
-from .base import LayerSpec, Scoring
+from .base import Scoring
 
 WORTH_EXPANDING = 192  # queries for each key. Absorbed attention does three times the arithmetic on each pair
 
@@ -45,12 +45,12 @@ def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(x.flatten(0, 1).transpose(0, 1), matrices).transpose(0, 1).unflatten(0, x.shape[:2])
 
 
-def for_prefill(works: list[Work], layers: list[LayerSpec], group: int, page_size: int) -> Arrays:
+def for_prefill(works: list[Work], group: int, page_size: int) -> Arrays:
     """Where a step's keys are, if it is to expand them."""
     keys = sum(work.end for work in works)
     pairs = sum((work.end - work.start) * work.end for work in works)
     is_all_new = all(work.start == 0 for work in works)
-    if not any(layer.is_latent for layer in layers) or (pairs < WORTH_EXPANDING * keys and not is_all_new):
+    if pairs < WORTH_EXPANDING * keys and not is_all_new:
         return {}
     slots = []
     for request, _, end, _ in works:

@@ -6,6 +6,7 @@ So a step that fails leaves the state as it was, and a snapshot or a draft needs
 
 import contextlib
 import hashlib
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,26 @@ import torch
 from torch import Tensor
 
 from ..pool import PagePool
-from .base import MixerSpec
+from .base import MixerSpec, StateSpec
 
 DIGEST_BYTES = 16
+LENGTHS = "snapshots.lengths"  # in a saved cache
+DIGESTS = "snapshots.digests"
 
 
 class Prefix(NamedTuple):
     length: int
     digest: bytes  # of its `sharing.page_keys`
+
+
+def saved_mixers(tensors: dict[str, Tensor]) -> list[MixerSpec]:
+    """Those whose snapshots these are, as far as their shapes tell."""
+    mixers = []
+    while f"snapshots.{len(mixers)}.0" in tensors:
+        names = itertools.takewhile(tensors.__contains__, (f"snapshots.{len(mixers)}.{n}" for n in itertools.count()))
+        states = tuple(StateSpec("", tuple(tensors[name].shape[1:]), tensors[name].dtype) for name in names)
+        mixers.append(MixerSpec(states, may_pad=False))
+    return mixers
 
 
 class StateSlots:
@@ -96,8 +109,8 @@ class StateSlots:
         prefixes = [self._prefixes[slot] for slot in slots]
         digests = np.frombuffer(b"".join(prefix.digest for prefix in prefixes), np.uint8)
         tensors = {
-            "snapshots.lengths": torch.tensor([prefix.length for prefix in prefixes], dtype=torch.int64, device="cpu"),
-            "snapshots.digests": torch.from_numpy(digests.reshape(-1, DIGEST_BYTES).copy()),
+            LENGTHS: torch.tensor([prefix.length for prefix in prefixes], dtype=torch.int64, device="cpu"),
+            DIGESTS: torch.from_numpy(digests.reshape(-1, DIGEST_BYTES).copy()),
         }
         for mixer, states in enumerate(self.tensors):
             for number, state in enumerate(states):
@@ -106,12 +119,12 @@ class StateSlots:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """Into empty slots."""
-        lengths = tensors["snapshots.lengths"].tolist()
+        lengths = tensors[LENGTHS].tolist()
         self.resize(len(lengths))
         for mixer, states in enumerate(self.tensors):
             for number, state in enumerate(states):
                 state[: len(lengths)] = tensors[f"snapshots.{mixer}.{number}"]
-        for slot, (length, digest) in enumerate(zip(lengths, tensors["snapshots.digests"], strict=True)):
+        for slot, (length, digest) in enumerate(zip(lengths, tensors[DIGESTS], strict=True)):
             self.snapshots[Prefix(length, digest.numpy().tobytes())] = slot
         self.recount()
 

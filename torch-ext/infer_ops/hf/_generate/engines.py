@@ -34,7 +34,7 @@ class Engine:
         self.snapshot = snapshot.Snapshot(model)
         self.view = ModelView(model, fuse)
         self.runner = Runner(self.view, self.view.device)
-        self._own_store = paged_store(self.view.spec.layers, self.view.spec.mixers, self.view.device)
+        self._own_store = paged_store(self.view.spec.paged_layers, self.view.spec.mixers, self.view.device)
         self._settings: Any = None
         self._reader: MediaReader | None = None
 
@@ -53,7 +53,7 @@ class Engine:
         if self._settings is None:
             self._settings = snapshot.settings_digest(model), self.view.hooks.identities
         origin = Origin(snapshot.weights_digest(model), self._settings)
-        with cache._open(self.view.spec.layers, self.view.device, origin) as store:
+        with cache._open(self.view.spec, self.view.device, origin) as store:
             yield store
 
     def scheduler(
