@@ -1,4 +1,4 @@
-"""A language model answers a question about a long text, in the decoding loop of infer-ops."""
+"""A language model answers a question about a long text or an image, in the decoding loop of infer-ops."""
 
 import argparse
 import os
@@ -14,16 +14,25 @@ from transformers import TextStreamer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from harbour import QUESTION, harbour_log
-from loading import CACHE, encode, load_model, make_parser, read_text
+from loading import CACHE, TEXT_MODEL, encode, encode_with_images, load_model, make_parser, read_image, read_text
 from package import load_package
 
 MIB = 2**20
+IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_QUESTION = "Describe this image."
 PRESSES = {name.lower(): f"{name}Press" for name in ("SnapKV", "TOVA", "KeyDiff", "Knorm", "StreamingLLM", "Random")}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     parser.add_argument("--prompt-file", type=Path, help="a UTF-8 text and its question (default: a harbour's log)")
+    parser.set_defaults(model=None)
+    parser.add_argument(
+        "--image",
+        type=Path,
+        action="append",
+        help=f"ask about this image; may be repeated (default model: {IMAGE_MODEL})",
+    )
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with any of the next four)")
     parser.add_argument("--top-k", type=int, help="keep the k best tokens")
     parser.add_argument("--top-p", type=float, help="keep the best tokens that hold this share of the probability")
@@ -44,12 +53,15 @@ def parse_arguments() -> argparse.Namespace:
         "--budget", type=int, help="compress the KV cache to this many tokens (default with --press: 512)"
     )
     parser.add_argument("--press", choices=PRESSES, help="what chooses those tokens (default with --budget: keydiff)")
+    parser.add_argument("--kv-format", choices=("fp8", "int4"), help="store the KV cache in fewer bits")
     args = parser.parse_args()
 
     args.compress = args.budget is not None or args.press is not None
     check_arguments(parser, args)
+    args.images = [read_image(parser, "--image", path) for path in args.image or ()]
+    args.model = args.model or (IMAGE_MODEL if args.images else TEXT_MODEL)
     if args.prompt_file is None:
-        args.prompt = f"{harbour_log()}\n\n{QUESTION}"
+        args.prompt = IMAGE_QUESTION if args.images else f"{harbour_log()}\n\n{QUESTION}"
     else:
         args.prompt = read_text(parser, "--prompt-file", args.prompt_file)
     return args
@@ -83,20 +95,29 @@ def sampling_options(ops: ModuleType, args: argparse.Namespace) -> dict[str, Any
 
 def cache_options(ops: ModuleType, model: Any, args: argparse.Namespace) -> dict[str, Any]:
     """What `generate` needs for a new cache of the kind that the flags ask for."""
+    stored = {"kv_format": args.kv_format} if args.kv_format else {}
     if args.compress:
         press = getattr(ops, PRESSES[args.press or "keydiff"])()
-        return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press)}
-    if args.offload is None:
-        return {}
-    return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * MIB))}
+        return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press, **stored)}
+    if args.offload is not None:
+        return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * MIB), **stored)}
+    return {CACHE: ops.hf.PagedCache(model.config, **stored)} if stored else {}
+
+
+def model_inputs(model: Any, tokenizer: Any, args: argparse.Namespace) -> dict[str, Any]:
+    if args.images:
+        return dict(encode_with_images(tokenizer, args.prompt, args.images).to(model.device, model.dtype))
+    ids = torch.tensor([encode(tokenizer, args.prompt)], device=model.device)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 class Progress(TextStreamer):
     """Counts the layers that have read the prompt, then prints the answer as it comes and times each token."""
 
-    def __init__(self, model: torch.nn.Module, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        modules = model.get_decoder().modules()
+        self.layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
         self.hooks = [layer.register_forward_hook(self.show_layer) for layer in self.layers]
         self.times: list[float] = []  # of the prompt, then of each new token
 
@@ -139,7 +160,7 @@ def full_cache_bytes(model: Any, cache: Any) -> int:
     config = model.config.get_text_config(decoder=True)
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    full_layers = cache.is_sliding.count(False)
+    full_layers = sum(getattr(layer, "is_sliding", None) is False for layer in cache.layers)
     token_bytes = 2 * heads * dim * model.dtype.itemsize  # a key and a value
     return cache.get_seq_length() * full_layers * token_bytes
 
@@ -150,7 +171,10 @@ def report_cache(model: Any, cache: Any, kv_bytes: int) -> None:
         places += f", {in_mib(cache.host_bytes)} of pages in host memory"
     print(f"KV cache:    {places}")
     if cache is None:
-        print("KV saved:    none, without --offload or --budget")
+        print("KV saved:    none, without --offload, --budget or --kv-format")
+        return
+    if not cache.layers:  # a PagedCache keeps spare pages, so its size says little
+        print(f"KV saved:    by storing it as {cache.kv_format}")
         return
     full = full_cache_bytes(model, cache)
     saved = full - cache.device_bytes
@@ -172,21 +196,20 @@ def main() -> None:
     args = parse_arguments()
     ops = load_package(args.kernel)
     options = sampling_options(ops, args)
-    model, tokenizer = load_model(args.model)
+    model, tokenizer = load_model(args.model, for_images=bool(args.images))
     device = model.device
 
-    ids = torch.tensor([encode(tokenizer, args.prompt)], device=device)
-    tokens = ids.shape[1]
-    limit = getattr(model.config, "max_position_embeddings", None)
+    inputs = model_inputs(model, tokenizer, args)
+    tokens = inputs["input_ids"].shape[1]
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is not None and tokens + args.max_new_tokens > limit:
         sys.exit(f"{tokens} prompt tokens and {args.max_new_tokens} new ones exceed the model's {limit} positions.")
     last_line = args.prompt.strip().splitlines()[-1]
     print(f"Back end:    {back_end(device)}")
     print(f"Prompt:      {tokens:,} tokens, ending in: {last_line[-100:]}", flush=True)
 
-    options |= {
+    options |= inputs | {
         "custom_generate": ops.hf.generate,
-        "attention_mask": torch.ones_like(ids),
         "prompt_lookup_num_tokens": args.speculate,
         "return_dict_in_generate": True,
         "use_cache": True,
@@ -195,12 +218,12 @@ def main() -> None:
         if device.type == "cuda":
             print("Compiling the kernels", file=sys.stderr)
             warm_up_tokens = min(4, args.max_new_tokens)
-            model.generate(ids, max_new_tokens=warm_up_tokens, **options, **cache_options(ops, model, args))
+            model.generate(max_new_tokens=warm_up_tokens, **options, **cache_options(ops, model, args))
         if args.seed is not None:
             torch.manual_seed(args.seed % 2**63)
         progress = Progress(model, tokenizer)
         options |= cache_options(ops, model, args)
-        stats = model.generate(ids, max_new_tokens=args.max_new_tokens, streamer=progress, **options).stats
+        stats = model.generate(max_new_tokens=args.max_new_tokens, streamer=progress, **options).stats
     except NotImplementedError as error:
         sys.exit(f"Cannot run --model {args.model}: {error}")
 

@@ -1,4 +1,4 @@
-"""Tiny random transformers models, and the one real model that the tests use."""
+"""Tiny random transformers models, and the real models that the tests use."""
 
 import inspect
 
@@ -59,6 +59,13 @@ FAMILIES = {
         "chunk_size": 8,
     },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 1, "chunk_size": 8},
+    "llama4_text": {
+        "attention_chunk_size": 5,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 32,
+    },
     "phi": {"partial_rotary_factor": 0.5},
     "deepseek_v3": {
         "num_key_value_heads": 4,
@@ -107,10 +114,10 @@ def word_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
 
 
-def real_model_folder():
+def real_model_folder(name=REAL_MODEL):
     from huggingface_hub import snapshot_download
 
     try:
-        return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
     except Exception as error:  # each release of the client has its own errors for a missing network
-        pytest.skip(f"{REAL_MODEL} cannot be had: {type(error).__name__}")
+        pytest.skip(f"{name} cannot be had: {type(error).__name__}")

@@ -68,7 +68,7 @@ class Runner:
         graph = self._graph(plan, store, shape) if plan.may_capture and self.can_capture else None
         buffers = Buffers(plan.arrays, self.device) if graph is None else graph.buffers
         buffers.fill(plan.arrays)
-        step = Step(buffers.tensors, plan.variant, plan.embeds)
+        step = Step(buffers.tensors, plan.variant, plan.embeds, plan.media)
         if plan.pending:
             assert in_flight is not None
             self._feed(plan, step, in_flight)
@@ -92,7 +92,7 @@ class Runner:
             tokens[indices["places"]] = in_flight.tokens[indices["rows"]]
 
     def _graph(self, plan: Plan, store: Store, shape: Any) -> Graph | None:
-        if shape not in self._logits_like:
+        if shape not in self._logits_like or store.addresses is None:
             return None
         if store.addresses not in self._graphs:
             self._graphs[store.addresses] = Graphs()

@@ -4,18 +4,20 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from .._engine.stores import archive
-from .._engine.stores.base import LayerSpec
+from .._engine.stores.base import LayerSpec, MixerSpec
+from .._engine.stores.hybrid import paged_store
 from .._engine.stores.paged import PagedStore
-from .._models.layer_kinds import require_kinds
-from .._models.view import ALLOWED_KINDS
+from .._engine.stores.snapshots import saved_mixers
+from .._kv import formats
+from .._models.layer_kinds import is_recurrent, require_kinds
+from .._models.view import ALLOWED_KINDS, ModelSpec
 from .._runtime import checks as check
 from . import _files
 from ._cache import check_config, require_attention_interface
@@ -36,13 +38,16 @@ class PagedCache(Cache):
     Args:
         config: the model's configuration.
         budget: bytes of GPU memory. Past it, the least recently used pages go. Default: as much as is free.
+        kv_format: how keys and values are stored: None for the model's dtype, "fp8" or "int4".
     """
 
-    def __init__(self, config: Any, *, budget: int | None = None) -> None:
+    def __init__(self, config: Any, *, budget: int | None = None, kv_format: str | None = None) -> None:
         self.config = check_config(config)
         require_kinds(config, ALLOWED_KINDS, "PagedCache", "Use transformers' DynamicCache")
-        require_attention_interface(config, "PagedCache")
+        if not is_recurrent(config):
+            require_attention_interface(config, "PagedCache")
         self.budget = None if budget is None else check.integer("budget", budget, minimum=0)
+        self._format = formats.named(kv_format)
         self._store: PagedStore | None = None
         self._origin: Origin | None = None
         self._is_torn = False  # a call ended in an exception, so the pools must be counted again
@@ -50,7 +55,7 @@ class PagedCache(Cache):
         super().__init__(layers=[])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
-        twin = PagedCache(self.config, budget=self.budget)
+        twin = PagedCache(self.config, budget=self.budget, kv_format=self.kv_format)
         with self._exclusive():
             twin._origin = self._origin
             if self._store is not None:
@@ -58,14 +63,19 @@ class PagedCache(Cache):
         return twin
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(budget={self.budget}, device_bytes={self.device_bytes})"
+        fields = f"budget={self.budget}, kv_format={self.kv_format!r}, device_bytes={self.device_bytes}"
+        return f"{type(self).__name__}({fields})"
 
     def __bool__(self) -> bool:
         return True
 
     @property
+    def kv_format(self) -> str | None:
+        return self._format.name
+
+    @property
     def device_bytes(self) -> int:
-        """Of its pages, whether they hold tokens or not."""
+        """Of its pages and its slots of recurrent state, whether they are in use or not."""
         return 0 if self._store is None else self._store.device_bytes
 
     def reset(self) -> None:
@@ -76,7 +86,7 @@ class PagedCache(Cache):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache to one safetensors file, for `hf.load_cache`. The file appears whole or not at all."""
         with self._exclusive():
-            settings: dict[str, Any] = {"budget": self.budget}
+            settings: dict[str, Any] = {"budget": self.budget, "kv_format": self.kv_format}
             if self._store is not None and self._origin is not None:
                 settings["weights"] = self._origin.weights
                 settings["layers"] = [_files.describe_layer(layer) for layer in self._store.layers]
@@ -87,12 +97,15 @@ class PagedCache(Cache):
         raise NotImplementedError("PagedCache works only with custom_generate=ops.hf.generate, and hf.generate_many")
 
     @contextlib.contextmanager
-    def _open(self, layers: list[LayerSpec], device: torch.device, origin: Origin) -> Iterator[PagedStore]:
+    def _open(self, spec: ModelSpec, device: torch.device, origin: Origin) -> Iterator[PagedStore]:
         """The store, for one call."""
         with self._exclusive():
-            self._drop_if_stale(layers, origin)
-            if self._store is None or self._store.pages.device != device:
-                self._store = self._rebuilt(layers, device, self._export())
+            self._drop_if_stale(spec, origin)
+            if self._store is None:
+                self._store = self._rebuilt(spec.paged_layers, device, {}, spec.mixers)
+            elif self._store.pages.device != device:
+                self._store = self._rebuilt(self._store.layers, device, self._export())
+            self._store.mixers = spec.mixers
             self._origin = origin
             self._is_torn = True
             yield self._store
@@ -107,12 +120,17 @@ class PagedCache(Cache):
             self._is_torn = False
             yield
 
-    def _drop_if_stale(self, layers: list[LayerSpec], origin: Origin) -> None:
+    def _drop_if_stale(self, spec: ModelSpec, origin: Origin) -> None:
+        """A file of version 1 has whole keys and values for latent attention, and goes on with those."""
         if self._store is None or self._origin is None:
             return
         is_loaded = self._origin.settings is None
         is_same = self._origin.weights == origin.weights and (is_loaded or self._origin.settings == origin.settings)
-        if is_same and self._store.layers == layers:
+        if (
+            is_same
+            and self._store.layers in (spec.paged_layers, spec.layers)
+            and _shapes(self._store.mixers) == _shapes(spec.mixers)
+        ):
             return
         if is_loaded:
             message = "this PagedCache was saved from other weights, adapters or another dtype, so it starts empty"
@@ -123,17 +141,29 @@ class PagedCache(Cache):
         """One request alone may need more than the budget, for as long as it runs."""
         store = self._store
         if store is not None and self.budget is not None and store.device_bytes > self.budget:
-            tensors = archive.export(store.pages, self.budget)
+            tensors = store.export(self.budget)
             self._store = None
             store.pages.clear()
             self._store = self._rebuilt(store.layers, store.pages.device, tensors)
 
     def _export(self) -> dict[str, Tensor]:
-        return {} if self._store is None else archive.export(self._store.pages)
+        return {} if self._store is None else self._store.export()
 
-    def _rebuilt(self, layers: list[LayerSpec], device: torch.device, tensors: dict[str, Tensor]) -> PagedStore:
+    def _rebuilt(
+        self,
+        layers: list[LayerSpec],
+        device: torch.device,
+        tensors: dict[str, Tensor],
+        mixers: Sequence[MixerSpec] = (),
+    ) -> PagedStore:
+        """Of the `tensors` that a store has exported, or else an empty one with these `mixers`."""
+        mixers = saved_mixers(tensors) or list(mixers)
         with torch.inference_mode(False):
-            store = PagedStore(layers, device, lasting=True, budget=self.budget)
+            store = paged_store(layers, mixers, device, lasting=True, budget=self.budget, kv_format=self._format)
             if tensors:
-                archive.restore(store.pages, tensors)
+                store.restore(tensors)
         return store
+
+
+def _shapes(mixers: Sequence[MixerSpec]) -> list[Any]:
+    return [[(state.shape, state.dtype) for state in mixer.states] for mixer in mixers]

@@ -7,6 +7,7 @@ other prompts are known to branch off, and in a lasting store also where they ar
 import torch
 from torch import Tensor
 
+from ..._kv.formats import PLAIN, KVFormat
 from ..._runtime.sizes import ceil_div
 from ..prefixes import Node
 from ..request import Request
@@ -16,7 +17,7 @@ from . import paged, pieces
 from .allocator import GROWTH, Addresses, PageAllocator
 from .base import LayerSpec, Mix, MixerSpec, StatePools
 from .paged import PagedStore
-from .snapshots import StateSlots
+from .snapshots import LENGTHS, StateSlots
 
 MOST_SNAPSHOTS = 32  # a lasting store grows to keep this many, beyond the slots that its calls need
 TEMPLATE_TOKENS = 32  # a chat template may write the end of a prompt differently in the next turn
@@ -26,9 +27,15 @@ class HybridAllocator(PageAllocator):
     """The slots and the pages share one limit."""
 
     def __init__(
-        self, layers: list[LayerSpec], mixers: list[MixerSpec], device: torch.device, lasting: bool, budget: int | None
+        self,
+        layers: list[LayerSpec],
+        mixers: list[MixerSpec],
+        device: torch.device,
+        lasting: bool,
+        budget: int | None,
+        kv_format: KVFormat,
     ) -> None:
-        super().__init__(layers, device, lasting, budget)
+        super().__init__(layers, device, lasting, budget, kv_format)
         self.states = StateSlots(mixers, device)
         self.wanted_slots = 0  # `grow_towards` makes room for these too
 
@@ -94,10 +101,12 @@ class HybridStore(PagedStore):
         device: torch.device,
         lasting: bool = False,
         budget: int | None = None,
+        kv_format: KVFormat = PLAIN,
     ) -> None:
-        super().__init__(layers, device, lasting, budget)
+        """`kv_format` is for the pages. States keep their own dtypes."""
+        super().__init__(layers, device, lasting, budget, kv_format)
         self.mixers = mixers
-        self.pages: HybridAllocator = HybridAllocator(layers, mixers, device, lasting, budget)
+        self.pages: HybridAllocator = HybridAllocator(layers, mixers, device, lasting, budget, self.format)
         self.states = self.pages.states
 
     @property
@@ -122,7 +131,8 @@ class HybridStore(PagedStore):
         if not self.layers:
             length = (request.prompt_length if request.is_tentative else len(request.tokens)) - 1
         for held in sorted(self.states.matches(page_keys(request, length)), reverse=True):
-            if not self.layers or self._last_gap(path, held) is None:
+            is_between_blocks = request.block_around(held) == (held, held)
+            if is_between_blocks and (not self.layers or self._last_gap(path, held) is None):
                 return path[: ceil_div(held, self.page_size)], held
         return [], 0
 
@@ -170,6 +180,17 @@ class HybridStore(PagedStore):
         self._drop_states(request, list(request.states))
         super().release(request)
 
+    def export(self, most_bytes: int | None = None) -> dict[str, Tensor]:
+        """Snapshots may take half of `most_bytes`, since each is of use only with its pages."""
+        if most_bytes is None:
+            return super().export() | self.states.export()
+        snapshots = self.states.export(most_bytes // 2 if self.layers else most_bytes)
+        return super().export(most_bytes - len(snapshots[LENGTHS]) * self.states.slot_bytes) | snapshots
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        super().restore(tensors)
+        self.states.restore(tensors)
+
     def state_pools(self, mixer: int, step: Step) -> StatePools | None:
         if "state_slots" not in step.tensors:
             return None
@@ -191,12 +212,14 @@ class HybridStore(PagedStore):
         stops = set(request.branch_points)
         if self.pages.lasting:
             stops |= {request.prompt_length - back for back in (0, TEMPLATE_TOKENS, paged.QUESTION_TOKENS)}
+        if self.format.seals:  # only whole pages last
+            stops = {stop - stop % self.page_size for stop in stops}
         return {stop for stop in stops if stop > 0}
 
     def _keep_snapshots(self, request: Request, lengths: list[int]) -> None:
         known = request.prompt_length if request.is_tentative else len(request.tokens) - request.pending
         for length in lengths:
-            if length <= min(known, request.computed):
+            if length <= min(known, request.computed) and not (self.format.seals and length % self.page_size):
                 self.states.publish(page_keys(request, length), request.states[length])
 
     def _drop_states(self, request: Request, lengths: list[int]) -> None:
@@ -210,8 +233,9 @@ def paged_store(
     device: torch.device,
     lasting: bool = False,
     budget: int | None = None,
+    kv_format: KVFormat = PLAIN,
 ) -> PagedStore:
     """The kind of store that a model with these layers and mixers needs."""
     if mixers:
-        return HybridStore(layers, mixers, device, lasting, budget)
-    return PagedStore(layers, device, lasting, budget)
+        return HybridStore(layers, mixers, device, lasting, budget, kv_format)
+    return PagedStore(layers, device, lasting, budget, kv_format)
