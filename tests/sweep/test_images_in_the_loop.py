@@ -1,6 +1,7 @@
 """Images and video in `hf.generate` and `hf.generate_many`, beside transformers' own loop."""
 
 import functools
+from unittest import mock
 
 import cells
 import pictures
@@ -164,3 +165,15 @@ def test_a_real_model_sees_each_image(ops):
         inputs = processor(text=prompt, images=[image.new("RGB", (64, 64), colour)], return_tensors="pt").to(device)
         out = assert_as_in_transformers(ops, model, inputs, prefill_chunk_size=32, **cache)
         assert colour in processor.decode(out.sequences[0, -cells.NEW_TOKENS :]).lower()
+
+
+@pytest.mark.parametrize("label", ["qwen3_vl", "qwen3_5", "gemma4"])
+def test_whole_layers_are_fused_in_every_pass(ops, monkeypatch, passes, label):  # noqa: F811
+    model, inputs = model_and_prompt(label)
+    assert_as_in_transformers(ops, model, inputs)
+    gated_linear = mock.Mock(wraps=ops.fused.gated_linear)
+    monkeypatch.setattr(ops.fused, "gated_linear", gated_linear)
+    passes.clear()
+    assert_as_in_transformers(ops, model, inputs)
+    assert gated_linear.call_count == len(passes) * model.config.text_config.num_hidden_layers
+    assert all(call.kwargs["norm"] is not None for call in gated_linear.call_args_list)
