@@ -19,7 +19,7 @@ TEXT_AROUND_IMAGE = 16
 NEW_TOKENS = 48
 ROUNDS = 3
 NOTE = """\
-Times are in ms, for one row after a prompt of {tokens:,} tokens. A step is the median gap between tokens, in warm calls.
+Times are in ms, for one row after a prompt of {tokens:,} tokens. A step is the median gap between tokens, when warm.
 The floor is the time to read the weights, the recurrent state and the KV once, at {rate:,.0f} GB/s: the rate of a large
 sum in this run. Only the chosen experts count, and only the keys within a window. All weights are in bf16.
 """

@@ -79,8 +79,8 @@ class DeltaNet:
         residual: Tensor | None = None,
     ) -> Tensor:
         inputs = self.layout.inputs(leaves.project(x, self.projections, norm))
-        options = self.options | {"next_slots": next_slots}
-        mixed = fused.gated_delta_net(*inputs, *self.weights, *caches, slots, **options)
+        tensors = [*inputs, *self.weights, *caches, slots]
+        mixed = fused.gated_delta_net(*tensors, next_slots=next_slots, **self.options)
         return fused.linear(mixed.flatten(2), self.out.weight, self.out.bias, residual=residual)
 
     def examine(self, index: int, x: Tensor) -> None:
@@ -179,7 +179,8 @@ def _from_empty_states(found: DeltaNet, inputs: tuple[Tensor, ...], weights: tup
     q = inputs[0]
     slots = torch.arange(len(q), device=q.device)
     options = found.options | dict.fromkeys(["next_slots", "cu_seqlens", "conv_bias"])
-    call = delta_net_call(*inputs, *weights, *_empty_states(found.mixer, q), slots, **options)
+    tensors = [*inputs, *weights, *_empty_states(found.mixer, q), slots]
+    call = delta_net_call(*tensors, **options)
     eager.delta_net(call)
     return call.out.flatten()
 
