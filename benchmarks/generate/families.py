@@ -53,7 +53,7 @@ def _after_an_image(ops: Any) -> str:
     options = {"custom_generate": ops.hf.generate}
     sequences = calls.run(model, ids, NEW_TOKENS, **options, **image).sequences
     new_types = {"mm_token_type_ids": torch.nn.functional.pad(image["mm_token_type_ids"], (0, NEW_TOKENS - 1))}
-    calls.check(model, sequences, NEW_TOKENS, **image | new_types)
+    calls.check(model, sequences, NEW_TOKENS, top_k=1, **image | new_types)
     calls.check(model, calls.run(model, text, NEW_TOKENS, **options).sequences, NEW_TOKENS)
 
     after_image = []
