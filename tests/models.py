@@ -9,6 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VOCABULARY, WINDOW = 64, 4
 
 # Large weights make attention sharp, so that the logits depend on which keys each query sees.

@@ -142,3 +142,26 @@ def test_the_real_model_finds_the_answer(demo):
     assert re.search(r"^Prompt: +1,\d\d\d tokens", out, re.MULTILINE)
     assert re.search(r"^Answer:.*Marmalade", out, re.MULTILINE)
     assert re.search(r"^Accepted: +[1-9]", out, re.MULTILINE)
+
+
+def test_a_kv_format(demo, files):
+    """The text is within one page, which the 4-bit format keeps exact."""
+    plain, stored = (demo(*files, "--max-new-tokens", 4, *flags).out for flags in ([], ["--kv-format", "int4"]))
+    assert re.search(r"^Answer:.*", plain, re.MULTILINE)[0] in stored and "by storing it as int4" in stored
+
+
+def test_a_file_that_is_no_image(demo, files, capsys):
+    with pytest.raises(SystemExit):
+        demo("--image", files[-1])
+    assert re.search("cannot read --image|--image needs Pillow", capsys.readouterr().err)
+
+
+@pytest.mark.model
+@pytest.mark.sweep
+def test_the_real_model_sees_an_image(demo, tmp_path):
+    pytest.importorskip("PIL.Image").new("RGB", (256, 16), "red").save(tmp_path / "red.png")
+    (tmp_path / "prompt.txt").write_text("What colour is this?")
+    folder = models.real_model_folder(models.REAL_IMAGE_MODEL)
+    files = "--model", folder, "--image", tmp_path / "red.png", "--prompt-file", tmp_path / "prompt.txt"
+    out, _ = demo(*files, "--max-new-tokens", 8)
+    assert re.search(r"^Answer:.*red", out, re.MULTILINE | re.IGNORECASE)

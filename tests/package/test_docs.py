@@ -30,7 +30,9 @@ def needs_model(example):
 
 def pages(where):
     chosen = [page for page in PAGES if any(map(where, examples(page)))]
-    return pytest.mark.parametrize("page", chosen, ids=[page.relative_to(ROOT).as_posix() for page in chosen])
+    slow = [pytest.mark.sweep if "ImageTextToText" in page.read_text("utf-8") else () for page in chosen]
+    cases = [pytest.param(page, marks=marks) for page, marks in zip(chosen, slow, strict=True)]
+    return pytest.mark.parametrize("page", cases, ids=[page.relative_to(ROOT).as_posix() for page in chosen])
 
 
 def run(page, example, names, repo_id):
@@ -70,6 +72,9 @@ def test_examples_with_a_model_run(ops, repo_id, real_model, page):
     for example in examples(page):
         if "allow_all_kernels" in example and not transformers.integrations.hub_kernels.is_kernels_available():
             pytest.skip("this release of transformers needs another release of kernels")
+        if models.REAL_IMAGE_MODEL in example:
+            pytest.importorskip("PIL")
+            example = example.replace(models.REAL_IMAGE_MODEL, models.real_model_folder(models.REAL_IMAGE_MODEL))
         run(page, example.replace(models.REAL_MODEL, folder), names, repo_id)
 
 

@@ -206,12 +206,7 @@ class Trial:
         return self.in_our_loop(prefill_chunk_size=5)
 
     def drafts(self):
-        try:
-            return self.in_our_loop(output_logits=False, assistant_model=self.model, num_assistant_tokens=2)
-        except ValueError as error:  # transformers 5.17 refuses this itself, before it calls our loop
-            if "assisted generation is not supported with stateful models" not in str(error):
-                raise
-            return Refused(str(error))
+        return self.in_our_loop(output_logits=False, assistant_model=self.model, num_assistant_tokens=2)
 
     def paged(self):
         """An earlier call has left all but the last three tokens of each prompt in the cache."""

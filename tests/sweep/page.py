@@ -12,7 +12,7 @@ FEATURES = "register", "generate", "chunks", "drafts", "paged", "images", "offlo
 # From the words of a refusal to the page's word for its cause. A refusal that is not here fails the sweep.
 CAUSES = {
     "compute attention themselves|(does not attend|does not pass them) through transformers'": "own attention",
-    "recurrent or convolutional layers|also keep a recurrent state|with stateful models|state outside transformers": "recurrent state",
+    "recurrent or convolutional layers|also keep a recurrent state|keep their state outside": "recurrent state",
     "sparse attention over chosen|sparse or compressed attention": "sparse attention",
     "bias on each pair": "position bias",
     "has an encoder|cross-attention layers": "encoder",
@@ -41,7 +41,7 @@ with the cause and what to use instead.
 | chunks | The same, with `prefill_chunk_size` |
 | drafts | The same, with `assistant_model` |
 | paged | `hf.PagedCache`, when it holds the start of the prompt: see [caches](caches.md) |
-| images | A prompt with [an image](families.md#images-and-video), in `hf.generate`: whole, in chunks and over a `hf.PagedCache`. Also under `hf.register()` |
+| images | [An image](families.md#images-and-video) in the prompt, with register, generate, chunks and paged |
 | offloaded | `hf.OffloadedCache`: see [offloading](offload.md) |
 | compressed | `hf.CompressedCache`: see [compression](compression.md) |
 | press | `with ops.TOVAPress(0.5)(model):`, a press that needs the model's queries |
@@ -80,8 +80,8 @@ with the cause and what to use instead.
 
 `make models-page` writes this page, and `make test-sweep` fails if it is out of date. Both build a tiny random fp32
 model of each type, and compare each feature with eager attention on the CPU. Outside the images column, image-text
-models are given text alone where they allow it. The compressed cache has a budget that evicts nothing, and the press is compared with a mask that
-hides the same keys.
+models are given text alone where they allow it. The compressed cache has a budget that evicts nothing, and the press is
+compared with a mask that hides the same keys.
 
 Each tiny model follows its type's default config. A checkpoint whose config turns other kinds of layer on or off, such
 as sliding windows or shared keys, can differ from its row. A row with words in brackets is for another class of the

@@ -7,10 +7,10 @@ import pictures
 import pytest
 import tiny
 import torch
-from hf.conftest import passes, place, small_pages  # noqa: F401
 
 import models
 from generation import alone, run
+from hf.conftest import passes, place, small_pages  # noqa: F401
 from models import CACHE
 
 pytestmark = pytest.mark.filterwarnings("error:hf.generate runs transformers")
@@ -153,7 +153,7 @@ def test_blocks_in_a_4_bit_cache(ops):
 @pytest.mark.sweep
 def test_a_real_model_sees_each_image(ops):
     image = pytest.importorskip("PIL.Image")
-    folder = models.real_model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
+    folder = models.real_model_folder(models.REAL_IMAGE_MODEL)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     processor = models.transformers.AutoProcessor.from_pretrained(folder, do_image_splitting=False, padding_side="left")
     model = models.transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).to(device)

@@ -45,7 +45,7 @@ class Expander:
         return k, v
 
     def examine(self, keys: Tensor, k: Tensor, v: Tensor) -> None:
-        """Sets `expansion` if that makes `k` and `v` from `keys`, which are the latents and rotated keys. This syncs."""
+        """Sets `expansion` if that makes `k` and `v` from `keys`, the latents and rotated keys. This syncs."""
         rank = self._weight.shape[1]
         heads = k.shape[1]
         k_dim = k.shape[3] - (keys.shape[3] - rank)

@@ -63,6 +63,6 @@ def for_prefill(works: list[Work], group: int, page_size: int) -> Arrays:
 def over_expanded(q: Tensor, keys: Tensor, expansion: Expansion, step: dict[str, Tensor], scoring: Scoring) -> Tensor:
     """`keys` are those at the step's `key_slots`."""
     k, v = expansion.expand(keys)
-    boundaries = {"cu_seqlens_q": step["cu_seqlens"], "cu_seqlens_k": step["key_boundaries"]}
-    out: Tensor = attention(q[0], k, v, causal=True, **boundaries, **scoring._asdict())
+    options = scoring._asdict() | {"cu_seqlens_q": step["cu_seqlens"], "cu_seqlens_k": step["key_boundaries"]}
+    out: Tensor = attention(q[0], k, v, causal=True, **options)
     return out[None]

@@ -28,7 +28,7 @@ class Prefix(NamedTuple):
 
 def saved_mixers(tensors: dict[str, Tensor]) -> list[MixerSpec]:
     """Those whose snapshots these are, as far as their shapes tell."""
-    mixers = []
+    mixers: list[MixerSpec] = []
     while f"snapshots.{len(mixers)}.0" in tensors:
         names = itertools.takewhile(tensors.__contains__, (f"snapshots.{len(mixers)}.{n}" for n in itertools.count()))
         states = tuple(StateSpec("", tuple(tensors[name].shape[1:]), tensors[name].dtype) for name in names)

@@ -139,7 +139,7 @@ def _read_prompts(model: Any, prompts: Any) -> list[Row]:
         raise TypeError(f"prompts must be a list of lists of token ids, got {type(prompts).__name__}")
     rows = []
     for index, prompt in enumerate(prompts):
-        arguments = {}
+        arguments: dict[str, Any] = {}
         if isinstance(prompt, Mapping):
             prompt, arguments = _split_processed(prompt, index)
         row = np.asarray(prompt.cpu() if isinstance(prompt, torch.Tensor) else prompt)

@@ -100,7 +100,7 @@ def _media_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """All but the text, unless that is only type ids that mark nothing. Refuses what a model of text cannot take."""
     others = {name: value for name, value in arguments.items() if name not in (*READ, *IGNORED)}
     others = {name: value for name, value in others.items() if not _is_empty(value)}
-    for name, value in others.items():
+    for name in others:
         if not model.config.sub_configs or name.startswith("output_") or name == "labels":
             refuse(name)
     if not _reads_zero_types(model) and all(name in TYPE_IDS and not value.any() for name, value in others.items()):
