@@ -1,4 +1,4 @@
-"""Tiny random transformers models, and the one real model that the tests use."""
+"""Tiny random transformers models, and the real models that the tests use."""
 
 import inspect
 
@@ -9,6 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VOCABULARY, WINDOW = 64, 4
 
 # Large weights make attention sharp, so that the logits depend on which keys each query sees.
@@ -26,6 +27,16 @@ SIZES = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+HYBRID = ["linear_attention", "full_attention"]
+DELTA_NET = {
+    "layer_types": HYBRID,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
@@ -35,6 +46,27 @@ FAMILIES = {
     "cohere2": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET | EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 16},
+    "granitemoehybrid": MAMBA | {"layer_types": HYBRID, "num_local_experts": 0, "shared_intermediate_size": 32},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 1,
+        "chunk_size": 8,
+    },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 1, "chunk_size": 8},
+    "llama4_text": {
+        "attention_chunk_size": 5,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 32,
+    },
     "phi": {"partial_rotary_factor": 0.5},
     "deepseek_v3": {
         "num_key_value_heads": 4,
@@ -67,6 +99,8 @@ def tiny(family, device, **changes):
     for name, weight in model.named_parameters():
         if name.endswith(("norm.weight", "bias", "sinks")):  # they start as ones or zeros, which would hide a fault
             weight += 0.2 * torch.randn_like(weight)
+        if name.endswith("A_log"):  # a state must fade slowly, or a wrong one would not show
+            weight.uniform_(-4, -2)
     return model.to(device)
 
 
@@ -81,10 +115,10 @@ def word_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
 
 
-def real_model_folder():
+def real_model_folder(name=REAL_MODEL):
     from huggingface_hub import snapshot_download
 
     try:
-        return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
     except Exception as error:  # each release of the client has its own errors for a missing network
-        pytest.skip(f"{REAL_MODEL} cannot be had: {type(error).__name__}")
+        pytest.skip(f"{name} cannot be had: {type(error).__name__}")

@@ -64,6 +64,7 @@ class PagedScheduler(Scheduler):
         self._running: list[Request] = []  # earliest first
         self.finished = 0  # requests that have left
         self._waiting, self._leads = order_for_sharing(requests)
+        store.draft_tokens = 0 if drafter is None else drafter.count
         store.expect(self._waiting, [self._leads[request].shared for request in self._waiting], MAX_ROWS)
 
     def plan(self) -> Plan | None:
@@ -77,15 +78,20 @@ class PagedScheduler(Scheduler):
 
     def make_room(self, plan: Plan) -> bool:
         tokens = sum(work.end - work.start for work in plan.works)
-        if not plan.is_decode and tokens > SMALLEST_CHUNK:
+        if not plan.is_decode and SMALLEST_CHUNK < tokens <= self._chunk_tokens:  # a longer one is a single block
             self._chunk_tokens = tokens // 2
         elif len(plan.works) > 1:
             self._max_rows = len(plan.works) // 2
-        elif self.store.device_bytes > 2 * self.store.pages.bytes_of([len(own) for own in plan.works[0].request.pages]):
+        elif self.store.device_bytes > 2 * self._bytes_of(plan.works[0].request):
             self._start_over(most_bytes=self.store.device_bytes // 2)
         else:
             return False
         return True
+
+    def _bytes_of(self, request: Request) -> int:
+        slot_bytes = sum(mixer.slot_bytes for mixer in self.store.mixers)
+        slots = 3 + self.store.draft_tokens + self.store.rewind_tokens
+        return self.store.pages.bytes_of([len(own) for own in request.pages]) + slots * slot_bytes
 
     def _retire(self) -> None:
         for request in list(self._running):
@@ -152,8 +158,10 @@ class PagedScheduler(Scheduler):
         end = min(len(request.tokens), start + self._room_in_chunk(works), request.variant_end(start))
         if request.embeds is not None and start < request.prompt_length:
             end = min(end, request.prompt_length)
+        block_start, block_end = request.block_around(end)
+        end = block_start if block_start > start or works else block_end
         work = Work(request, start, end)
-        if end == start or len(works) >= self._max_rows or (works and not _can_share_a_step(work, works[0])):
+        if end <= start or len(works) >= self._max_rows or (works and not _can_share_a_step(work, works[0])):
             return
         if self._reserve(request, end, works, spare_pages):
             works.append(work)
@@ -170,7 +178,7 @@ class PagedScheduler(Scheduler):
         works: list[Work] = []
         for request, own_drafts in zip(ready, drafts, strict=True):
             start = request.computed
-            if request.pages and self._reserve(request, start + width, works):
+            if request.is_decoding and self._reserve(request, start + width, works):  # unless just set aside
                 works.append(Work(request, start, start + 1, own_drafts))
         if not works:
             return None

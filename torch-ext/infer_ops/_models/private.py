@@ -115,7 +115,8 @@ def _has_attention_table(model_class: type) -> bool:
 def mask_terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]:
     """The conditions that a mask function joins with "and": the name of what made each, and the values it captured.
 
-    Blocks of image tokens are listed too, although transformers joins them with "or".
+    Blocks of image tokens are listed too, although transformers joins them with "or". Their `beside` names
+    the conditions on the other side of that.
     """
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return [("", {})]
@@ -127,7 +128,7 @@ def mask_terms(function: Callable[..., Any]) -> list[tuple[str, dict[str, Any]]]
     if maker == "or_masks" and len(captured["mask_functions"]) == 2:
         base, overlay = map(mask_terms, captured["mask_functions"])
         if [name for name, _ in overlay] == ["blockwise_overlay"]:
-            return base + overlay
+            return [*base, (overlay[0][0], overlay[0][1] | {"beside": [name for name, _ in base]})]
     if maker == "remap_positions_for_packed_sequence":  # within a sequence, positions and indices differ by a constant
         return mask_terms(captured["mask_function"])
     return [(maker, captured)]
@@ -167,11 +168,24 @@ def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
 
     `stop_strings` then fails for want of a tokenizer before that function runs, so it cannot mend this itself. Calls
     with any other `custom_generate`, or with none, are left as they are. The assistant travels as `draft_model`, since
-    transformers would refuse one whose vocabulary is padded differently.
+    transformers would refuse one whose vocabulary is padded differently. Release 5.17 would also refuse drafts for
+    a model with recurrent state, which only its own loop cannot take back.
     """
     from transformers import GenerationMixin
+    from transformers.generation import GenerationMode
 
     original = GenerationMixin._extract_generation_mode_kwargs
+    original_validate = GenerationMixin._validate_generation_mode
+
+    class OwnArguments(dict[str, Any]):
+        pass
+
+    @functools.wraps(original_validate)
+    def validate(model: Any, mode: Any, config: Any, arguments: dict[str, Any]) -> Any:
+        is_stateful = getattr(model, "_is_stateful", False)
+        if isinstance(arguments, OwnArguments) and mode == GenerationMode.ASSISTED_GENERATION and is_stateful:
+            mode = GenerationMode.SAMPLE if config.do_sample else GenerationMode.GREEDY_SEARCH
+        return original_validate(model, mode, config, arguments)
 
     @functools.wraps(original)
     def extract(model: Any, custom_generate: Any, kwargs: dict[str, Any], *args: Any, **others: Any) -> Any:
@@ -182,9 +196,10 @@ def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
             arguments["fuse"] = kwargs.pop("fuse")
         if "assistant_model" in arguments:
             arguments["draft_model"] = arguments.pop("assistant_model")
-        return arguments
+        return OwnArguments(arguments)
 
     GenerationMixin._extract_generation_mode_kwargs = extract
+    GenerationMixin._validate_generation_mode = validate
 
 
 def special_tokens(generation_config: Any) -> tuple[list[int], list[int]]:
@@ -227,6 +242,12 @@ def chooses_own_positions(model: Any) -> bool:
     zero = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
     prepared = model_class.prepare_inputs_for_generation(model, zero, position_ids=zero, is_first_iteration=True)
     return prepared.get("position_ids") is None
+
+
+def position_ids_for(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Those that `generate` would give this prompt. It may change the model's `rope_deltas`."""
+    positions: Tensor = model._prepare_position_ids_for_generation(input_ids, dict(arguments))
+    return positions
 
 
 def foreign_override(model: Any) -> str | None:

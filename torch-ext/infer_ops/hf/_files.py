@@ -15,7 +15,7 @@ from .._engine.stores.base import LayerSpec
 from .._models.layer_kinds import window_sizes
 
 HEADER_KEY = "infer-ops cache"
-FORMAT_VERSION = 2  # 1 has no kv_format
+FORMAT_VERSION = 2  # 1 has no kv_format, latents or snapshots
 KINDS = "PagedCache", "OffloadedCache", "CompressedCache"
 
 
@@ -60,7 +60,7 @@ def read(path: Any, config: Any) -> Saved:
 def model_shape(config: Any) -> dict[str, Any]:
     """What a config must have for saved keys and values to fit it."""
     layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    heads = layer.num_attention_heads
+    heads = getattr(layer, "num_attention_heads", 1)  # Mamba has none
     return {
         "model_type": config.model_type,
         "layers": len(window_sizes(config)),

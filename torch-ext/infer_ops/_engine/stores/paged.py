@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kv.formats import PLAIN, KVFormat, Scales
+from ..._kv.formats import FP8, PLAIN, KVFormat, Scales
+from ..._runtime import checks as check
 from ..._runtime.sizes import ceil_div
 from ...kv_cache import write_kv
 from ..prefixes import NO_PAGE, Node
 from ..request import Request
 from ..sharing import page_keys
 from ..step import Step
-from . import archive, paged_attend
+from . import archive, latent, paged_attend
 from .allocator import PageAllocator
 from .base import Destination, LayerSpec, Scoring, Store
 
@@ -33,6 +34,8 @@ class PagedStore(Store):
         kv_format: KVFormat = PLAIN,
     ) -> None:
         """A `lasting` store keeps what it has computed for later calls, up to `budget` bytes."""
+        if kv_format.seals and any(layer.is_latent for layer in layers):
+            kv_format = FP8  # sealing would store a latent twice, as key and as value, and save nothing over this
         self.layers = layers
         self.pages = PageAllocator(layers, device, lasting, budget, kv_format)
         self.format = kv_format
@@ -53,7 +56,7 @@ class PagedStore(Store):
     @property
     def addresses(self) -> object | None:
         """Choosing the scales syncs, so that step cannot be captured."""
-        return None if self.scales[-1] is None else self.pages.addresses
+        return None if None in self.scales else self.pages.addresses
 
     def expect(self, requests: list[Request], shared: list[int], most_rows: int) -> None:
         """Grows the pools once for a whole call, as far as the device allows. `shared` tokens need no new pages."""
@@ -73,8 +76,9 @@ class PagedStore(Store):
         """The longest prefix that every group of layers has the pages to continue from: its nodes, and its length."""
         end = request.prompt_length if request.is_tentative else len(request.tokens)
         path, length = self.pages.index.match(page_keys(request, end - 1))
+        length, _ = request.block_around(length)
         while (gap := self._last_gap(path, length)) is not None:
-            length = gap * self.page_size
+            length, _ = request.block_around(gap * self.page_size)
         return path[: ceil_div(length, self.page_size)], length
 
     def share(self, request: Request) -> None:
@@ -165,6 +169,31 @@ class PagedStore(Store):
         if spec.window is None and "run_table" in step.tensors:
             return paged_attend.over_shared_prefixes(q, pages, step.tensors, scoring)
         return paged_attend.over_pages(q, pages, step.tensors, spec.window, scoring)
+
+    def keeps_latents(self, layer: int) -> bool:
+        return self.layers[layer].is_latent
+
+    def attend_to_latents(
+        self, layer: int, q: Tensor, keys: Tensor, step: Step, scoring: Scoring, expansion: latent.Expansion
+    ) -> Tensor:
+        dtype = self.layers[layer].dtype  # under autocast, rotary embedding leaves the queries and keys in fp32
+        q = q.to(dtype)
+        keys = keys.to(dtype)
+        scales = self.scales[layer] or self.format.choose_scales(keys, keys)
+        self.scales[layer] = scales
+        k_cache, _, slots = self._destination(layer, step)
+        write_kv(keys, None, k_cache, None, slots, k_scale=scales.k)
+        if "key_slots" in step.tensors:
+            stored = check.as_words(k_cache).flatten(0, 1)[step.tensors["key_slots"]].view(k_cache.dtype)
+            return latent.over_expanded(q, stored.to(dtype) * scales.k, expansion, step.tensors, scoring)
+
+        table = step.tensors[f"table{self.pages.groups_of[layer][0]}"]
+        pages = paged_attend.Pages(k_cache, k_cache[..., : expansion.rank], table, scales)
+        if "run_table" in step.tensors:
+            out = paged_attend.over_shared_prefixes(expansion.absorb(q), pages, step.tensors, scoring)
+        else:
+            out = paged_attend.over_pages(expansion.absorb(q), pages, step.tensors, None, scoring)
+        return expansion.values_of(out)
 
     def _destination(self, layer: int, step: Step) -> Destination:
         number = self.pages.groups_of[layer][-1]

@@ -62,7 +62,7 @@ def over_pages(q: Tensor, pages: Pages, step: Tensors, window: int | None, scori
     """The pages hold the step's own tokens too."""
     call = pages.call(q, step["kv_lens"], step.get("cu_seqlens"), scoring)
     call.tuning.even_lengths = "even_lens" in step
-    return _attend(call, window)
+    return _attend(call, window, step)
 
 
 def over_pages_and_chunk(
@@ -72,11 +72,19 @@ def over_pages_and_chunk(
     call = pages.call(q, step["cached_lens"], step["cu_seqlens"], scoring)
     call.kv.fresh_k = check.unit_stride(k)
     call.kv.fresh_v = check.unit_stride(v)
-    return _attend(call, window)
+    return _attend(call, window, step)
 
 
-def _attend(call: _attention.AttentionCall, window: int | None) -> Tensor:
-    _attention.set_window(call, True, window)
+def _attend(call: _attention.AttentionCall, window: int | None, step: Tensors) -> Tensor:
+    """See `ranges` for the step's ranges of keys."""
+    key_ranges = step.get(f"block_ranges{window}")
+    if key_ranges is None:
+        _attention.set_window(call, True, window)
+        key_ranges = step.get(f"chunk_ranges{window}")
+    else:
+        _attention.set_window(call, False, None)
+    if key_ranges is not None:
+        call.visibility.key_ranges = key_ranges.view(*call.queries.q.shape[:2], 2)
     _attention.attend(call)
     return call.outputs.out
 

@@ -15,8 +15,10 @@ from ..._engine.drafters import Drafter
 from ..._engine.request import Request
 from ..._engine.runner import Runner
 from ..._engine.scheduler import PagedScheduler
+from ..._engine.stores.hybrid import paged_store
 from ..._engine.stores.paged import PagedStore
 from ..._models import snapshot
+from ..._models.media import MediaReader
 from ..._models.view import ModelView, check_model
 from .._paged import Origin, PagedCache
 from .progress import compiling_shown
@@ -32,8 +34,14 @@ class Engine:
         self.snapshot = snapshot.Snapshot(model)
         self.view = ModelView(model, fuse)
         self.runner = Runner(self.view, self.view.device)
-        self._own_store = PagedStore(self.view.spec.layers, self.view.device)
+        self._own_store = paged_store(self.view.spec.paged_layers, self.view.spec.mixers, self.view.device)
         self._settings: Any = None
+        self._reader: MediaReader | None = None
+
+    def reader(self, model: Any) -> MediaReader:
+        if self._reader is None:
+            self._reader = MediaReader(model, self.view.spec.context)
+        return self._reader
 
     @contextlib.contextmanager
     def pages(self, model: Any, cache: PagedCache | None) -> Iterator[PagedStore]:
@@ -45,7 +53,7 @@ class Engine:
         if self._settings is None:
             self._settings = snapshot.settings_digest(model), self.view.hooks.identities
         origin = Origin(snapshot.weights_digest(model), self._settings)
-        with cache._open(self.view.spec.layers, self.view.device, origin) as store:
+        with cache._open(self.view.spec, self.view.device, origin) as store:
             yield store
 
     def scheduler(
