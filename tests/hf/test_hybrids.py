@@ -74,8 +74,9 @@ def test_rows_wait_for_slots_of_state(ops, small_pages, passes, monkeypatch):
     assert 1 < max(map(len, passes)) < 6 and out.stats.kv_bytes <= whole.stats.kv_bytes // 2
 
 
-@pytest.mark.parametrize("failing_step", [1, 3])
-def test_a_step_that_runs_out_of_memory_leaves_the_state_as_it_was(ops, monkeypatch, failing_step):
+@pytest.mark.parametrize("kind, failing_step", [("plain", 1), ("plain", 3), ("assistant", 6)])
+def test_a_step_that_runs_out_of_memory_leaves_the_state_as_it_was(ops, monkeypatch, kind, failing_step):
+    """The assistant's four steps come second to fifth. It is then asked for the same drafts again."""
     model, inputs = models.tiny("qwen3_5_text", "cpu"), prompts()
     sampler = engine(ops, "sampler").Sampler
     pick, calls = sampler.pick, []
@@ -87,7 +88,8 @@ def test_a_step_that_runs_out_of_memory_leaves_the_state_as_it_was(ops, monkeypa
         return pick(*arguments)
 
     monkeypatch.setattr(sampler, "pick", fail_once)
-    assert torch.equal(run(ops, model, inputs, max_new_tokens=6).sequences, model.generate(**inputs, max_new_tokens=6))
+    out = run(ops, model, inputs, max_new_tokens=6, **speculation(kind, "qwen3_5_text"))
+    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=6))
 
 
 def test_padding_in_the_middle_is_handed_over(ops):

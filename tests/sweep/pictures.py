@@ -104,7 +104,7 @@ def _image_tokens(model, images):
     if model.config.model_type == "llama4":
         return model.vision_model(**images).last_hidden_state.shape[:-1].numel()
     encoded = model.base_model.get_image_features(**images, return_dict=True)
-    features = encoded.get("pooler_output")
+    features = getattr(encoded, "pooler_output", None)
     if features is None:  # all of Granite's enter at some layer
         _, features = encoded.deepstack_features[0]
     return sum(part.shape[:-1].numel() for part in features)

@@ -1,6 +1,7 @@
 """Images and video in `hf.generate` and `hf.generate_many`, beside transformers' own loop."""
 
 import functools
+from unittest import mock
 
 import cells
 import pictures
@@ -92,7 +93,7 @@ def test_a_prefix_that_sees_both_ways_is_shared_whole_or_not_at_all(ops, small_p
         assert_as_in_transformers(ops, model, each, **cache)
 
 
-@pytest.mark.parametrize("label", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("label", ["qwen3_vl", "gemma3", "llava"])
 @pytest.mark.parametrize("bytes_on_device", [0, 2**30])
 def test_many_prompts_with_and_without_images(ops, small_pages, monkeypatch, label, bytes_on_device):  # noqa: F811
     monkeypatch.setitem(ops.hf.generate_many.__globals__, "MEDIA_ON_DEVICE_BYTES", bytes_on_device)
@@ -100,6 +101,7 @@ def test_many_prompts_with_and_without_images(ops, small_pages, monkeypatch, lab
     first = first_row(inputs)
     with_images = [first, pictures.with_other_images(first), with_text(first, [11, 12])]
     text = cells.IDS[0].tolist()
+    model(**first)  # transformers adds hooks to a tower as it first runs, and a copy must get its own
     completions = ops.hf.generate_many(model, [*with_images, text], max_new_tokens=6, eos_token_id=[], progress=False)
     expected = [model.generate(**each, **TOKENS)[0, -6:].tolist() for each in with_images]
     assert [each.tokens for each in completions] == [*expected, alone(model, text, 6, eos_token_id=None)]
@@ -128,7 +130,7 @@ def test_an_image_token_outside_the_vocabulary(ops):
 
 
 def test_several_answers_to_one_image(ops, passes):  # noqa: F811
-    model, inputs = model_and_prompt("qwen3_vl")
+    model, inputs = model_and_prompt("llava")
     inputs = first_row(inputs)
     out = run(ops, model, inputs, **TOKENS, do_sample=True, top_k=1, num_return_sequences=3)
     assert torch.equal(out.sequences, model.generate(**inputs, **TOKENS).expand(3, -1))
@@ -164,3 +166,16 @@ def test_a_real_model_sees_each_image(ops):
         inputs = processor(text=prompt, images=[image.new("RGB", (64, 64), colour)], return_tensors="pt").to(device)
         out = assert_as_in_transformers(ops, model, inputs, prefill_chunk_size=32, **cache)
         assert colour in processor.decode(out.sequences[0, -cells.NEW_TOKENS :]).lower()
+
+
+@pytest.mark.parametrize("label", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "smolvlm"])
+def test_no_fusion_steps_aside_for_an_image(ops, label):
+    """A fused layer leaves a call to the layer's own code if its arguments are not like those of text."""
+    model, inputs = model_and_prompt(label)
+    layer = type(model.get_decoder().layers[0])
+    with mock.patch.object(layer, "forward", autospec=True, side_effect=layer.forward) as own_code:
+        assert "layer" in run(ops, model, inputs, **TOKENS).stats.fused.values()
+        run(ops, model, inputs, **TOKENS)  # transformers' first run of a tower may change it
+        own_code.reset_mock()
+        run(ops, model, inputs, **TOKENS)
+    assert not own_code.called

@@ -134,6 +134,11 @@ class Request:
     def must_restart(self) -> bool:
         return self.rope.restarts and self.variant(0) != self.variant(len(self.tokens) - 1)
 
+    @property
+    def has_lost_state(self) -> bool:
+        """Whether it was taken back to a token after which no recurrent state was kept."""
+        return bool(self.states) and self.computed > 0 and self.computed not in self.states
+
     def end_with(self, reason: str) -> None:
         """Tokens that are still on the device come after the end, and are dropped."""
         del self.tokens[len(self.tokens) - self.pending :]

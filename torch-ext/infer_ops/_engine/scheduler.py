@@ -100,7 +100,7 @@ class PagedScheduler(Scheduler):
                 self.store.release(request)
                 self.finished += 1
                 self._is_full = False
-            elif request.can_step and request.must_restart:
+            elif request.can_step and (request.must_restart or request.has_lost_state):
                 self._set_aside(request)
 
     def _plan_prefill(self) -> Plan | None:

@@ -15,8 +15,9 @@ from torch.nn import Module
 from .._engine.stores.base import MixerSpec, StateSpec
 from .._engine.stores.pieces import join_tokens
 from . import interface, private
+from .errors import refuse
 from .layer_kinds import Kind
-from .private_state import CACHE_ARGUMENTS, MASK_ARGUMENTS, CarriedState
+from .private_state import CACHE_ARGUMENTS, KNOWN_ARGUMENTS, MASK_ARGUMENTS, CarriedState
 from .tree import own_forward
 
 STATEFUL_KINDS = Kind.RECURRENT, Kind.HYBRID
@@ -57,6 +58,10 @@ class Mixer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Only the hidden states count. The pass knows the padding, and a mixer has no use for positions."""
         x = args[0] if args else kwargs[self._input_name]
+        given = dict(zip(self._other_names, args[1:], strict=False)) | kwargs
+        for name in self._other_names:
+            if given.get(name) is not None and name not in KNOWN_ARGUMENTS:
+                refuse(f"recurrent layers that need more than hidden states, as {name} is")
         outputs = interface.current.get().mix(self, x)
         if self._is_output is None:
             return outputs[0]

@@ -313,6 +313,7 @@ def detach_copy(module: Module) -> None:
         if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
             value.clear()
     vars(module).pop("_compiled_call_impl", None)
+    vars(module).pop("_output_capturing_hooks_installed", None)  # so that transformers adds its own again
     vars(module).pop("prepare_inputs_for_generation", None)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 CACHE_ARGUMENTS = "cache", "cache_params", "past_key_values"
 MASK_ARGUMENTS = "attention_mask", "conv_mask"
+KNOWN_ARGUMENTS = *CACHE_ARGUMENTS, *MASK_ARGUMENTS, "position_embeddings"  # MiniMax takes those, and ignores them
 
 
 class CarriedState:

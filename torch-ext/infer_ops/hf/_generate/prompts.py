@@ -112,8 +112,6 @@ def _with_media(model: Any, padded: PaddedPrompt, inputs: dict[str, Any], read_m
     text = {name: inputs.get(name) for name in ("input_ids", "inputs_embeds", "position_ids")}
     text["attention_mask"] = torch.from_numpy(padded.real).to(model.device, torch.int64)
     media = {name: value for name, value in inputs.items() if name not in (*text, *IGNORED) and value is not None}
-    if text["position_ids"] is None:
-        raise NeedsTransformersLoop("inputs other than text, on a model that takes no position_ids")
     rows = read_media(text, media, padded.real)
 
     size = model.get_input_embeddings().num_embeddings
@@ -159,9 +157,10 @@ def _prepared(model: Any, prepare: Any, inputs: dict[str, Any], media: dict[str,
         if name not in (*inputs, *IGNORED) and not media and not _is_empty(value):
             raise NeedsTransformersLoop(f"a model whose prepare_inputs_for_generation adds {name}")
 
-    if prepared.get("position_ids") is None and not is_recurrent(
-        model.config
-    ):  # the model would then choose them itself
+    counts_itself = prepared.get("position_ids") is None and not is_recurrent(model.config)
+    if counts_itself and media:
+        raise NeedsTransformersLoop("inputs other than text, on a model that numbers its positions itself")
+    if counts_itself:
         mask = prepared.get("attention_mask")
         if mask is not None and not getattr(model.config.get_text_config(), "rope_parameters", None) and not mask.all():
             raise NeedsTransformersLoop("a padded batch without position_ids, on a model without rotary embedding")
