@@ -168,14 +168,13 @@ def test_a_real_model_sees_each_image(ops):
         assert colour in processor.decode(out.sequences[0, -cells.NEW_TOKENS :]).lower()
 
 
-@pytest.mark.parametrize("label", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "smolvlm"])
-def test_no_fusion_steps_aside_for_an_image(ops, label):
-    """A fused layer leaves a call to the layer's own code if its arguments are not like those of text."""
+@pytest.mark.parametrize("label", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "smolvlm"])
+def test_whole_layers_are_fused_in_every_pass(ops, monkeypatch, passes, label):  # noqa: F811
     model, inputs = model_and_prompt(label)
-    layer = type(model.get_decoder().layers[0])
-    with mock.patch.object(layer, "forward", autospec=True, side_effect=layer.forward) as own_code:
-        assert "layer" in run(ops, model, inputs, **TOKENS).stats.fused.values()
-        run(ops, model, inputs, **TOKENS)  # transformers' first run of a tower may change it
-        own_code.reset_mock()
-        run(ops, model, inputs, **TOKENS)
-    assert not own_code.called
+    assert_as_in_transformers(ops, model, inputs)
+    gated_linear = mock.Mock(wraps=ops.fused.gated_linear)
+    monkeypatch.setattr(ops.fused, "gated_linear", gated_linear)
+    passes.clear()
+    assert_as_in_transformers(ops, model, inputs)
+    assert gated_linear.call_count == len(passes) * model.config.text_config.num_hidden_layers
+    assert all(call.kwargs["norm"] is not None for call in gated_linear.call_args_list)

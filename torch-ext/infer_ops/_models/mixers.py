@@ -51,6 +51,7 @@ class Mixer:
     def __init__(self, module: Module) -> None:
         self.module = weakref.ref(module)  # it holds this object in turn
         self._forward = own_forward(module)
+        self.is_patched = "forward" in vars(module)  # before this object took its place
         self._input_name, *self._other_names = _argument_names(module)
         self._is_output: list[bool] | None = None  # for each item of its result, if that is a tuple
         self._continues_runs = True
