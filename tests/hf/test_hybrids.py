@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import random
 
 import pytest
 import torch
@@ -168,3 +169,24 @@ def test_a_snapshot_beside_rounded_keys(ops, passes, kv_format):
     exact = model(out.sequences[:, :-1]).logits[0, -3:]
     error = (torch.cat(out.logits) - exact).norm()
     assert (torch.cat(out.logits) - torch.cat(from_nothing.logits)).norm() < 0.15 * error < 0.15 * 0.3 * exact.norm()
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 12))])
+def test_random_calls_on_little_memory(ops, small_pages, monkeypatch, seed):
+    """Prompts branch off earlier ones, so rows share, wait, are set aside and lose their snapshots in every order."""
+    choose = random.Random(seed)
+    family = choose.choice(["qwen3_5_text", "lfm2", "falcon_h1"])
+    model, cache_budget = models.tiny(family, "cpu"), choose.choice([None, 20_000, 80_000])
+    cache = ops.hf.PagedCache(model.config, budget=cache_budget)
+    texts = [text(20)]
+    for _ in range(5):
+        spare = choose.choice([0, 10_000, 60_000, 2**30])
+        monkeypatch.setattr(engine(ops, "stores.memory"), "spare_bytes", lambda device, spare=spare: spare)
+        rows = [choose.choice(texts)[: choose.randint(1, 40)] + text(choose.randint(0, 9), row) for row in range(4)]
+        counts = [choose.randint(1, 9) for _ in rows]
+        options = speculation(choose.choice(KINDS), family)
+        options |= {"prefill_chunk_size": choose.choice([3, 16, None]), "cache": choose.choice([cache, cache, None])}
+        answers = many(ops, model, rows, counts, **options)
+        assert answers == [alone(model, row, count) for row, count in zip(rows, counts, strict=True)]
+        texts += [row + answer for row, answer in zip(rows, answers, strict=True)]
+        assert cache._store is None or not cache._store.states.pool.references
