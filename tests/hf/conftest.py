@@ -62,6 +62,21 @@ def small_pages(ops, monkeypatch):
 
 
 @pytest.fixture
+def poisoned_pages(ops, monkeypatch):
+    """A page is full of NaN when a request gets it."""
+    allocator = engine(ops, "stores.allocator").PageAllocator
+    take = allocator.take
+
+    def poisoned(self, number):
+        page = take(self, number)
+        for tensor in tree_leaves(self.groups[number].tensors):
+            tensor[page] = torch.nan
+        return page
+
+    monkeypatch.setattr(allocator, "take", poisoned)
+
+
+@pytest.fixture
 def passes(ops, monkeypatch):
     """For each step of any engine, the real tokens that each of its rows read. Unlike a hook, it changes nothing."""
     runner = engine(ops, "runner").Runner

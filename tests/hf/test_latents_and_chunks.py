@@ -133,3 +133,9 @@ def test_chunks_in_a_4_bit_cache(ops):
     model = models.tiny("llama4_text", "cpu")
     cache = ops.hf.PagedCache(model.config, kv_format="int4")
     assert_same_logits(ops, model, prompts(lengths=(13, 3, 6)), prefill_chunk_size=7, **{models.CACHE: cache})
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text"])
+def test_on_the_kernels_over_poisoned_pages(ops, device, small_pages, poisoned_pages, family):
+    model = models.tiny(family, device)
+    assert_same_logits(ops, model, prompts(device, (11, 3)), prefill_chunk_size=8, fuse=False)

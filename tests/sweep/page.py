@@ -61,20 +61,22 @@ with the cause and what to use instead.
 
 ## The causes
 
-| Cause | The model |
-|---|---|
-| chunked attention | Attends within fixed chunks of the text |
-| encoder | Has an encoder, or attends to one |
-| needs an image | Does not run on text alone |
-| not tested | Has no tiny version that the test can build and run with eager attention, so nothing is known of it |
-| own attention | Has no attention, or computes it without transformers' attention interface |
-| own mask | Is not causal, or builds or edits its attention mask itself |
-| own positions | Does not take its positions from `position_ids` |
-| position bias | Adds a bias to each pair of positions, as T5 and ALiBi do |
-| recurrent state | Has recurrent or convolutional layers |
-| repeated layers | Attends more than once in a layer, or runs a layer more than once |
-| shared keys | Has layers that read another layer's keys and values |
-| sparse attention | Chooses or compresses its keys, and has a cache of its own for that |
+Every model runs in transformers' own loop. Where its first column says yes, `hf.register()` speeds that loop up.
+
+| Cause | The model | Instead |
+|---|---|---|
+| encoder | Has an encoder, or attends to one | Use `hf.register()` |
+| needs an image | Does not run on text alone | Use prompt lookup for drafts |
+| not tested | Has no tiny version that the test can build and run with eager attention | Compare with eager attention |
+| own attention | Computes attention without transformers' attention interface, or has none | Use sdpa or eager |
+| own mask | Is not causal, or builds or edits its attention mask itself | Use `hf.register()` |
+| own positions | Does not take its positions from `position_ids` | Use `hf.register()` |
+| position bias | Adds a bias to each pair of positions, as T5 and ALiBi do | Use sdpa or eager |
+| recurrent state | Has recurrent layers whose state this feature cannot hold | Use `hf.PagedCache`, if it works |
+| repeated layers | Attends more than once in a layer, or runs a layer more than once | Use a cache that works |
+| shared keys | Has layers that read another layer's keys and values | Use `hf.PagedCache` with a `kv_format` |
+| chunked attention | Attends within fixed chunks of the text | Use `hf.PagedCache` with a `kv_format` |
+| sparse attention | Chooses or compresses its keys, and has a cache of its own for that | Use sdpa or eager |
 
 ## How the table is made
 

@@ -11,7 +11,7 @@ import torch
 
 import models
 from generation import alone, run
-from hf.conftest import passes, place, small_pages  # noqa: F401
+from hf.conftest import passes, place, poisoned_pages, small_pages  # noqa: F401
 from models import CACHE
 
 pytestmark = pytest.mark.filterwarnings("error:hf.generate runs transformers")
@@ -178,3 +178,8 @@ def test_whole_layers_are_fused_in_every_pass(ops, monkeypatch, passes, label): 
     assert_as_in_transformers(ops, model, inputs)
     assert gated_linear.call_count == len(passes) * model.config.text_config.num_hidden_layers
     assert all(call.kwargs["norm"] is not None for call in gated_linear.call_args_list)
+
+
+def test_blocks_on_the_kernels_over_poisoned_pages(ops, device, small_pages, poisoned_pages):  # noqa: F811
+    model, inputs = model_and_prompt("gemma4 (no shared keys)", device)
+    assert_as_in_transformers(ops, model, first_row(inputs), prefill_chunk_size=7, fuse=False)
