@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import random
 
 import pytest
 import torch
@@ -74,8 +75,9 @@ def test_rows_wait_for_slots_of_state(ops, small_pages, passes, monkeypatch):
     assert 1 < max(map(len, passes)) < 6 and out.stats.kv_bytes <= whole.stats.kv_bytes // 2
 
 
-@pytest.mark.parametrize("failing_step", [1, 3])
-def test_a_step_that_runs_out_of_memory_leaves_the_state_as_it_was(ops, monkeypatch, failing_step):
+@pytest.mark.parametrize("kind, failing_step", [("plain", 1), ("plain", 3), ("assistant", 6)])
+def test_a_step_that_runs_out_of_memory_leaves_the_state_as_it_was(ops, monkeypatch, kind, failing_step):
+    """The assistant's four steps come second to fifth. It is then asked for the same drafts again."""
     model, inputs = models.tiny("qwen3_5_text", "cpu"), prompts()
     sampler = engine(ops, "sampler").Sampler
     pick, calls = sampler.pick, []
@@ -87,7 +89,8 @@ def test_a_step_that_runs_out_of_memory_leaves_the_state_as_it_was(ops, monkeypa
         return pick(*arguments)
 
     monkeypatch.setattr(sampler, "pick", fail_once)
-    assert torch.equal(run(ops, model, inputs, max_new_tokens=6).sequences, model.generate(**inputs, max_new_tokens=6))
+    out = run(ops, model, inputs, max_new_tokens=6, **speculation(kind, "qwen3_5_text"))
+    assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=6))
 
 
 def test_padding_in_the_middle_is_handed_over(ops):
@@ -166,3 +169,24 @@ def test_a_snapshot_beside_rounded_keys(ops, passes, kv_format):
     exact = model(out.sequences[:, :-1]).logits[0, -3:]
     error = (torch.cat(out.logits) - exact).norm()
     assert (torch.cat(out.logits) - torch.cat(from_nothing.logits)).norm() < 0.15 * error < 0.15 * 0.3 * exact.norm()
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 12))])
+def test_random_calls_on_little_memory(ops, small_pages, monkeypatch, seed):
+    """Prompts branch off earlier ones, so rows share, wait, are set aside and lose their snapshots in every order."""
+    choose = random.Random(seed)
+    family = choose.choice(["qwen3_5_text", "lfm2", "falcon_h1"])
+    model, cache_budget = models.tiny(family, "cpu"), choose.choice([None, 20_000, 80_000])
+    cache = ops.hf.PagedCache(model.config, budget=cache_budget)
+    texts = [text(20)]
+    for _ in range(5):
+        spare = choose.choice([0, 10_000, 60_000, 2**30])
+        monkeypatch.setattr(engine(ops, "stores.memory"), "spare_bytes", lambda device, spare=spare: spare)
+        rows = [choose.choice(texts)[: choose.randint(1, 40)] + text(choose.randint(0, 9), row) for row in range(4)]
+        counts = [choose.randint(1, 9) for _ in rows]
+        options = speculation(choose.choice(KINDS), family)
+        options |= {"prefill_chunk_size": choose.choice([3, 16, None]), "cache": choose.choice([cache, cache, None])}
+        answers = many(ops, model, rows, counts, **options)
+        assert answers == [alone(model, row, count) for row, count in zip(rows, counts, strict=True)]
+        texts += [row + answer for row, answer in zip(rows, answers, strict=True)]
+        assert cache._store is None or not cache._store.states.pool.references

@@ -11,7 +11,7 @@ import torch
 
 import models
 from generation import alone, run
-from hf.conftest import passes, place, small_pages  # noqa: F401
+from hf.conftest import passes, place, poisoned_pages, small_pages  # noqa: F401
 from models import CACHE
 
 pytestmark = pytest.mark.filterwarnings("error:hf.generate runs transformers")
@@ -93,7 +93,7 @@ def test_a_prefix_that_sees_both_ways_is_shared_whole_or_not_at_all(ops, small_p
         assert_as_in_transformers(ops, model, each, **cache)
 
 
-@pytest.mark.parametrize("label", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("label", ["qwen3_vl", "gemma3", "llava"])
 @pytest.mark.parametrize("bytes_on_device", [0, 2**30])
 def test_many_prompts_with_and_without_images(ops, small_pages, monkeypatch, label, bytes_on_device):  # noqa: F811
     monkeypatch.setitem(ops.hf.generate_many.__globals__, "MEDIA_ON_DEVICE_BYTES", bytes_on_device)
@@ -101,6 +101,7 @@ def test_many_prompts_with_and_without_images(ops, small_pages, monkeypatch, lab
     first = first_row(inputs)
     with_images = [first, pictures.with_other_images(first), with_text(first, [11, 12])]
     text = cells.IDS[0].tolist()
+    model(**first)  # transformers adds hooks to a tower as it first runs, and a copy must get its own
     completions = ops.hf.generate_many(model, [*with_images, text], max_new_tokens=6, eos_token_id=[], progress=False)
     expected = [model.generate(**each, **TOKENS)[0, -6:].tolist() for each in with_images]
     assert [each.tokens for each in completions] == [*expected, alone(model, text, 6, eos_token_id=None)]
@@ -129,7 +130,7 @@ def test_an_image_token_outside_the_vocabulary(ops):
 
 
 def test_several_answers_to_one_image(ops, passes):  # noqa: F811
-    model, inputs = model_and_prompt("qwen3_vl")
+    model, inputs = model_and_prompt("llava")
     inputs = first_row(inputs)
     out = run(ops, model, inputs, **TOKENS, do_sample=True, top_k=1, num_return_sequences=3)
     assert torch.equal(out.sequences, model.generate(**inputs, **TOKENS).expand(3, -1))
@@ -167,7 +168,7 @@ def test_a_real_model_sees_each_image(ops):
         assert colour in processor.decode(out.sequences[0, -cells.NEW_TOKENS :]).lower()
 
 
-@pytest.mark.parametrize("label", ["qwen3_vl", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("label", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "smolvlm"])
 def test_whole_layers_are_fused_in_every_pass(ops, monkeypatch, passes, label):  # noqa: F811
     model, inputs = model_and_prompt(label)
     assert_as_in_transformers(ops, model, inputs)
@@ -177,3 +178,8 @@ def test_whole_layers_are_fused_in_every_pass(ops, monkeypatch, passes, label): 
     assert_as_in_transformers(ops, model, inputs)
     assert gated_linear.call_count == len(passes) * model.config.text_config.num_hidden_layers
     assert all(call.kwargs["norm"] is not None for call in gated_linear.call_args_list)
+
+
+def test_blocks_on_the_kernels_over_poisoned_pages(ops, device, small_pages, poisoned_pages):  # noqa: F811
+    model, inputs = model_and_prompt("gemma4 (no shared keys)", device)
+    assert_as_in_transformers(ops, model, first_row(inputs), prefill_chunk_size=7, fuse=False)
