@@ -61,9 +61,7 @@ def make_cache(ops, kind, config):
 @pytest.mark.parametrize("kind", ["PagedCache", "OffloadedCache", "CompressedCache"])
 def test_our_loop_at_random_lines(ops, kind, small_pages):
     model = models.tiny("gemma2", "cpu")
-    options = {"max_new_tokens": 4, "prefill_chunk_size": 9} | speculation(
-        "plain" if "Compressed" in kind else "lookup"
-    )
+    options = {"max_new_tokens": 4, "prefill_chunk_size": 9} | speculation("lookup")
 
     def generate(cache):
         return run(ops, model, batch_of(ROWS), **options, **{CACHE: cache}).sequences

@@ -13,7 +13,7 @@ from models import CACHE, transformers
 
 BEST = "cuda" if torch.cuda.is_available() else "cpu"
 PAGE = 128
-KINDS = ["PagedCache"]
+KINDS = ["PagedCache", "OffloadedCache", "CompressedCache"]
 FORMATS = ["fp8", "int4"]
 LONG_WINDOW = {"sliding_window": 300}
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _attention
+from ._attention.launch.int4 import MAX_TOKENS as MAX_DECODE_TOKENS
 from ._attention.layouts import MAX_HEAD_DIM
 from ._kv.formats import int4
 from ._kv.seal import SEAL, SealCall
@@ -17,7 +18,6 @@ from ._runtime import checks as check
 __all__ = ["Cache", "allocate", "attention", "read", "write"]
 
 PAGE_SIZE = int4.PAGE
-MAX_DECODE_TOKENS = 64
 OPEN_PAGES = 2  # of a sequence: the page that is being filled, and the one before it
 
 

@@ -75,7 +75,8 @@ class KV:
     v_scale: Tensor | None = None
 
     # With these, `k` and `v` are a 4-bit cache's open pages, and the page table is that of its sealed ones. A query
-    # reads its own page from the open ones. With fresh keys, all queries read the page in which the cached keys end.
+    # reads its own page from the open ones. With fresh keys, or if queries see past their own positions, they all read
+    # only the page that the cached keys leave unfilled from there.
     sealed: Tensor | None = None
     open_table: Tensor | None = None  # [batch, n]: a sequence's page j is open in entry j % n
 

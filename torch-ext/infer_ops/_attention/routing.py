@@ -120,6 +120,8 @@ _INT4_FEATURES = frozenset(
         "scoring.sinks",
         "outputs.own_out",
         "outputs.lse",
+        "outputs.carry",
+        "outputs.carry_lse",
         "tuning.even_lengths",
         "tuning.expand_bytes",
         "tuning.num_splits",

@@ -1,158 +1,181 @@
 """Plans the steps of a padded batch over a `BatchStore`. All rows advance together, and ended rows read padding."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from .drafters import Drafter
-from .request import NO_TOKEN, Request, Variant
+from .padded import PaddedText
+from .request import NO_TOKEN, Request
 from .scheduler import SMALLEST_CHUNK, Scheduler
-from .sharing import salt_of
-from .step import Arrays, Plan, Work
+from .step import Plan, Work
+from .stores.base import LayerSpec, MixerSpec
 from .stores.batch import BatchStore
-
-PADDING_KEY = -1
-
-
-class PaddedPrompt(NamedTuple):
-    """The arrays are `[B, width]`."""
-
-    tokens: np.ndarray
-    real: np.ndarray  # False for padding
-    positions: np.ndarray
-    keys: np.ndarray  # equal only for equal tokens, embeddings and positions
-    embeds: Tensor | None  # [B, width, hidden]
+from .stores.decoding import DecodeStore
+from .stores.passes import PassStore
 
 
 class LockstepScheduler(Scheduler):
-    plans_ahead = False
+    """The batch ends up with only such tokens as the caller gets back."""
 
     def __init__(
         self,
-        store: BatchStore,
-        requests: list[Request],
-        prompt: PaddedPrompt,
-        new_columns: Callable[[], np.ndarray],
+        batch: BatchStore,
+        text: PaddedText,
+        layers: list[LayerSpec],
+        mixers: Sequence[MixerSpec],
         chunk_tokens: int,
         drafter: Drafter | None,
+        captures: bool,
     ) -> None:
-        """`new_columns()` gives the new tokens `[B, n]` that the caller gets back. The store holds only such tokens."""
-        self.store: BatchStore = store
-        self._requests = requests
-        self._prompt = prompt
-        self._width = prompt.tokens.shape[1]
-        self._new_columns = new_columns
+        self.plans_ahead = drafter is None
+        self._batch = batch
+        self._text = text
         self._chunk_tokens = chunk_tokens
         self._drafter = drafter
-        self._longest = min(requests, key=lambda request: request.rope_lead)
-        self._planned_end = 0
+        self._captures = captures
+        self._passes = PassStore(batch, layers, mixers, text.prompt.first_columns)
+        self._decoding = DecodeStore(batch, layers, mixers, text.prompt.real, drafter.count if drafter else 0)
+        self.store = self._passes
         self._keep_matching_prefix()
+        self._read = batch.tokens  # the columns that the model has read, for the batch or for a stretch
+        self._drafted = np.zeros((len(text.requests), 0), np.int64)  # what it has read after those, on trial
+        self._planned = range(0)
 
     def plan(self) -> Plan | None:
-        live = [request for request in self._requests if request.finish_reason is None]
+        text = self._text
+        live = [request for request in text.requests if request.finish_reason is None]
+        pending = max((request.pending for request in live), default=0)
+        width = text.known_width + pending
+        self._accept_drafts(width - 1)
         if not live or not all(request.can_step for request in live):
+            if not pending:
+                self._end_stretch(width - 1)
             return None
-        if self._longest.rope.restarts and self._variant(0) != self._variant(self._text_width() - 1):
-            self._longest.read_at_once = self._longest.prompt_length + self._new_columns().shape[1]
-            self.store.commit(0)
 
-        start = self.store.tokens
-        end = min(self._text_width(), start + self._chunk_tokens, self._variant_end(start))
-        if self._prompt.embeds is not None and start < self._width:
-            end = min(end, self._width)
-        is_last = end == self._text_width()
-        is_decode = is_last and end > self._width
-        drafts: list[tuple[int, ...]] = [()] * len(live)
-        if is_decode and self._drafter is not None:
-            drafts = self._drafter.propose(live)
-        works = [Work(request, start, end, own) for request, own in zip(live, drafts, strict=True)]
-        rows = [self._requests.index(request) for request in live]
-
-        self._planned_end = end
-        arrays = self._arrays(start, end, dict(zip(rows, drafts, strict=True)))
-        plan = Plan(works, self._variant(start), is_decode, arrays, works if is_last else [], logit_rows=rows)
-        if self._prompt.embeds is not None and start < self._width:
-            plan.embeds = self._prompt.embeds[:, start:end]
-        return plan
+        if text.longest.rope.restarts and text.variant(0) != text.variant(width - 1):
+            if pending:
+                return None
+            text.longest.read_at_once = text.longest.prompt_length + text.new_columns().shape[1]
+            self.store = self._passes
+            self._batch.commit(0)
+            self._read = 0
+        if self.store is self._decoding and self._read >= self._decoding.end:
+            self._end_stretch(self._read)
+        if self.store is self._passes and self._read == width - 1 and self._read >= text.prompt.width:
+            self._decoding.begin()
+            self.store = self._decoding
+        return self._plan_pass(live, width) if self.store is self._passes else self._plan_step(live, width)
 
     def commit(self, plan: Plan, accepted: list[int]) -> None:
-        """Accepted drafts are read again with the next step, once the caller has been given them."""
-        self.store.text = self._keys(self._planned_end)
-        self.store.commit(self._planned_end)
+        """Drafts count once the caller has been given them."""
+        end = self._planned.stop
+        if self.store is self._passes:
+            self._batch.text = self._text.keys(end)
+            self._passes.commit(end)
+        self._read = end
+        self._drafted = plan.arrays["tokens"][:, len(self._planned) :][:, : len(plan.works[0].drafts)]
 
     def make_room(self, plan: Plan) -> bool:
-        tokens = self._planned_end - self.store.tokens
+        tokens = len(self._planned)
+        may_shrink = SMALLEST_CHUNK < tokens <= self._chunk_tokens  # a longer one is a single block
         self._chunk_tokens = tokens // 2
-        return tokens > SMALLEST_CHUNK
+        return may_shrink
 
     def most_accepted(self, plan: Plan, tokens: list[list[int]]) -> int:
         return min(len(row) - row.count(NO_TOKEN) for row in tokens) - 1
 
+    def _plan_pass(self, live: list[Request], width: int) -> Plan:
+        text = self._text
+        prompt = text.prompt
+        start = self._read
+        end = min(width, start + self._chunk_tokens, text.variant_end(start))
+        reads_embeds = prompt.embeds is not None and start < prompt.width
+        if reads_embeds:
+            end = min(end, prompt.width)
+        block_start, block_end = text.blocks_around(end)
+        end = block_start if block_start > start else block_end
+
+        arrays = text.inputs(start, end) | text.visibility(start, end, self._passes.layers)
+        plan = self._last_column_of(live, range(start, end), width, arrays)
+        plan.media = text.media_inputs(start, end)
+        if reads_embeds and prompt.embeds is not None:
+            plan.embeds = prompt.embeds[:, start:end]
+        return plan
+
+    def _plan_step(self, live: list[Request], width: int) -> Plan:
+        text = self._text
+        start = self._read
+        if start < width - 1:  # a row ended among its drafts, so the columns after that are read again
+            end = min(width, self._decoding.end, text.variant_end(start))
+            arrays = text.inputs(start, end) | self._decoding.arrays(start, end - start)
+            return self._last_column_of(live, range(start, end), width, arrays)
+
+        # All rows advance by the shortest run that is accepted, so no row needs more drafts than another has.
+        drafts = self._drafter.propose(live) if self._drafter else [()] * len(live)
+        count = min(*map(len, drafts), self._decoding.end - width)
+        columns = 1 + self._decoding.draft_tokens if count else 1
+        arrays = text.inputs(start, start + columns, last=start + count) | self._decoding.arrays(start, columns)
+        rows = self._rows_of(live)
+        works = [Work(request, start, width, own[:count]) for request, own in zip(live, drafts, strict=True)]
+        if count:
+            arrays["tokens"][rows, 1 : 1 + count] = [work.drafts for work in works]
+
+        self._planned = range(start, width)
+        variant = text.variant(start)
+        plan = Plan(works, variant, True, arrays, sampled=works)
+        plan.may_capture = self._captures and not (variant.rope_length and text.longest.rope.is_gradual)
+        plan.pending = [(row * columns, request) for row, request in zip(rows, live, strict=True) if request.pending]
+        if len(live) < len(text.requests):
+            plan.logit_rows = rows
+        return plan
+
+    def _last_column_of(self, live: list[Request], columns: range, width: int, arrays: dict[str, np.ndarray]) -> Plan:
+        """A plan that picks tokens only after the text's last column."""
+        self._planned = columns
+        arrays["keep"] = np.array([len(columns) - 1])
+        works = [Work(request, columns.start, columns.stop) for request in live]
+        is_last = columns.stop == width
+        is_decode = is_last and width > self._text.prompt.width
+        variant = self._text.variant(columns.start)
+        return Plan(works, variant, is_decode, arrays, works if is_last else [], logit_rows=self._rows_of(live))
+
+    def _rows_of(self, live: list[Request]) -> list[int]:
+        is_live = set(live)
+        return [row for row, request in enumerate(self._text.requests) if request in is_live]
+
+    def _accept_drafts(self, end: int) -> None:
+        """Those before this column that are what the caller was given."""
+        drafted = self._drafted[:, : max(end - self._read, 0)]
+        self._drafted = drafted[:, :0]
+        if drafted.size:
+            given = self._text.inputs(self._read, self._read + drafted.shape[1])["tokens"]
+            self._read += int((drafted == given).all(0).cumprod().sum())
+
+    def _end_stretch(self, most: int) -> None:
+        if self.store is self._decoding:
+            self._read = min(self._read, most)
+            self._batch.text = self._text.keys(self._read)
+            self.store = self._passes
+            self._decoding.finish(self._read)
+
     def _keep_matching_prefix(self) -> None:
-        """The store may hold another text, or more of this one, as after an interrupted call."""
-        held = self.store.tokens
-        text = self.store.text
-        if text is None:
-            if held >= self._width:
+        """The batch may hold another text, or more of this one, as after an interrupted call."""
+        batch = self._batch
+        width = self._text.prompt.width
+        if batch.text is None:
+            if batch.tokens >= width:
                 raise ValueError(
-                    f"input_ids must hold the cache's {held} tokens and at least one more, got {self._width}"
+                    f"input_ids must hold the cache's {batch.tokens} tokens and at least one more, got {width}"
                 )
             return
         length = 0
-        if len(text) == len(self._requests):
-            length = min(held, self._width - 1)
-            differences = np.flatnonzero((text[:, :length] != self._keys(length)).any(0))
+        if len(batch.text) == len(self._text.requests):
+            length = min(batch.tokens, width - 1)
+            differences = np.flatnonzero((batch.text[:, :length] != self._text.keys(length)).any(0))
             length = int(differences[0]) if len(differences) else length
-        if length < held:
-            self.store.commit(length if length >= self.store.shortest else 0)
-
-    def _text_width(self) -> int:
-        return self._width + self._new_columns().shape[1]
-
-    def _variant(self, column: int) -> Variant:
-        return self._longest.variant(self._index(column))
-
-    def _variant_end(self, column: int) -> int:
-        return self._longest.variant_end(self._index(column)) + self._width - self._longest.prompt_length
-
-    def _index(self, column: int) -> int:
-        """In the longest row."""
-        return max(column - self._width + self._longest.prompt_length, 0)
-
-    def _keys(self, end: int) -> np.ndarray:
-        keys = np.concatenate([self._prompt.keys, self._new_columns()], 1)[:, :end]
-        start = 0
-        while start < end:
-            stop = min(self._variant_end(start), end)
-            keys[:, start:stop] ^= salt_of(self._variant(start))
-            start = stop
-        keys[:, : self._width][~self._prompt.real[:, :end]] = PADDING_KEY
-        return keys
-
-    def _arrays(self, start: int, end: int, drafts: dict[int, tuple[int, ...]]) -> Arrays:
-        prompt = self._prompt
-        new = self._new_columns()
-        most_drafts = max(map(len, drafts.values()))
-        drafted = np.zeros((len(new), most_drafts), np.int64)
-        for row, own_drafts in drafts.items():
-            drafted[row, : len(own_drafts)] = own_drafts
-        new = np.concatenate([new, drafted], 1)
-        new_positions = prompt.positions[:, -1:] + 1 + np.arange(new.shape[1])
-
-        own = slice(start, end + most_drafts)
-        own_new = slice(max(start - self._width, 0), max(own.stop - self._width, 0))
-        tokens = np.concatenate([prompt.tokens[:, own], new[:, own_new]], 1)
-        arrays = {
-            "tokens": tokens.clip(min=0),
-            "positions": np.concatenate([prompt.positions[:, own], new_positions[:, own_new]], 1),
-            "keep": np.arange(tokens.shape[1] - 1 - most_drafts, tokens.shape[1]),
-        }
-        kv_starts = prompt.real.argmax(1)
-        if (prompt.real.sum(1) + kv_starts < self._width).any():
-            real = np.pad(prompt.real[:, : own.stop], ((0, 0), (0, own_new.stop)), constant_values=True)
-            arrays["real"] = real.astype(np.int32)
-        elif kv_starts.any():
-            arrays["kv_starts"] = kv_starts.astype(np.int32)
-        return arrays
+        if length < batch.tokens:
+            length -= length % max(layer.page_size for layer in batch.layers)
+        length, _ = self._text.blocks_around(length)
+        if length < batch.tokens:
+            batch.commit(length if length >= batch.shortest else 0)

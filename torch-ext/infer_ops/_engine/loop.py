@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from .request import NO_TOKEN
 from .runner import InFlight, Result, Runner
 from .sampler import Sampler
 from .scheduler import Scheduler
-from .step import Download, Plan
+from .step import Download, Plan, upload
 
 
 @dataclass
@@ -124,7 +125,8 @@ def _sampled_rows(plan: Plan, result: Result) -> tuple[Tensor, Tensor]:
     count = len(plan.sampled)
     tokens = result.step.tokens
     if plan.logit_rows is not None:
-        return result.logits[plan.logit_rows], tokens[plan.logit_rows, -result.logits.shape[1]]
+        rows = upload({"rows": np.array(plan.logit_rows, np.int64)}, tokens.device)["rows"]
+        return result.logits[rows], tokens[rows, -result.logits.shape[1]]
     if plan.is_decode:
         return result.logits[:count], tokens[:count, 0]
     return result.logits[0, :count, None], tokens[0, result.step.keep][:count]

@@ -118,7 +118,7 @@ class StorePass(Pass):
 
     def attend(self, module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor:
         if self._expansion is not None:
-            return self._attend_to_latents(q.transpose(1, 2), k.transpose(1, 2), scoring_of(arguments), self._expansion)
+            return self._attend_to_latents(module, q.transpose(1, 2), k.transpose(1, 2), scoring_of(arguments))
         # Under autocast, rotary embedding leaves the queries and keys in fp32.
         q = q.transpose(1, 2).to(v.dtype)
         k = k.transpose(1, 2).to(v.dtype)
@@ -143,10 +143,11 @@ class StorePass(Pass):
         self.layers += 1
         return out
 
-    def _attend_to_latents(self, q: Tensor, keys: Tensor, scoring: Scoring, expansion: Expansion) -> Tensor:
+    def _attend_to_latents(self, module: Module, q: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
+        assert self._expansion is not None
         if scoring.scale is None:
             scoring = scoring._replace(scale=q.shape[3] ** -0.5)
-        out = self.store.attend_to_latents(self.layers, q, keys, self.step, scoring, expansion)
+        out = self.store.attend_to_latents(self.layers, q, keys, self.step, scoring, self._expansion, module)
         self._expansion = None
         self.layers += 1
         return out

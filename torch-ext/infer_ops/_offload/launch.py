@@ -30,7 +30,7 @@ def attend(call: OffloadCall) -> None:
     if call.k_tail is not None and call.v_tail is not None:
         k_tail = check.unit_stride(_batched(call.k_tail))
         v_tail = check.unit_stride(_batched(call.v_tail))
-        segments.append(stream.Segment([(k_tail, v_tail)], on_host=False))
+        segments.append(stream.Segment([(k_tail, v_tail)], on_host=False, is_scaled=False))
 
     # Blocks are written while later ones still read the inputs.
     inputs = (q, k, v, call.k_tail, call.v_tail)

@@ -5,42 +5,31 @@ from typing import Any
 
 import torch
 
-from .staging import Stager, copy_stream
+from .staging import Stager
 
 
 class Link:
-    """A device's buffers are made when it first needs them."""
+    """The buffers are made when a prompt first needs them, and go when it has been read."""
 
     def __init__(self, workspace: int) -> None:
         self.workspace = workspace
-        self.is_decoding = False
-        self.stagers: dict[torch.device, Stager] = {}
+        self.stager: Stager | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the cache starts without buffers. The pages are copied after this, so writes must have ended."""
-        self.settle()
+        """A copy of the cache starts without buffers."""
         return Link, (self.workspace,)
 
-    def switch(self, is_decoding: bool) -> None:
-        """Decoding has longer chunks, whose buffers take the room of a prompt's partial results."""
-        if is_decoding != self.is_decoding:
-            self.settle()
-            self.stagers = {}
-            self.is_decoding = is_decoding
-
-    def stager(self, device: torch.device, chunk_bytes: int) -> Stager:
-        if device not in self.stagers or self.stagers[device].chunk_bytes < chunk_bytes:
-            self.stagers.pop(device, None)  # frees the smaller buffers first
+    def stager_for(self, device: torch.device, chunk_bytes: int) -> Stager:
+        if self.stager is not None and (self.stager.device != device or self.stager.chunk_bytes < chunk_bytes):
+            self.release()  # frees the smaller buffers first
+        if self.stager is None:
             stager = Stager(device, chunk_bytes)
-            self.stagers[device] = stager
             if stager.stream is not None:
                 # A prefetch may outlive the cache, and must end before the buffers' memory is reused.
                 weakref.finalize(stager, stager.stream.synchronize).atexit = False
-        return self.stagers[device]
+            self.stager = stager
+        return self.stager
 
-    def settle(self) -> None:
-        """Ends all copies, and drops what was prefetched."""
-        for device, stager in self.stagers.items():
-            stager.forget()
-            if device.type == "cuda":
-                copy_stream(device).synchronize()
+    def release(self) -> None:
+        """Also drops what was prefetched."""
+        self.stager = None

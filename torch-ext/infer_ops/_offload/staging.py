@@ -105,6 +105,8 @@ class Stager:
         return Staged(_identify(chunk), slot, k, v)
 
     def _copy_pieces(self, target: Tensor, pieces: Sequence[Tensor], by_token: bool) -> None:
+        if target.numel() == 0:
+            return
         token_axis = 1
         if by_token:
             token_axis = 0

@@ -11,41 +11,35 @@ from torch import Tensor
 
 from .._attention import AttentionCall
 from .._attention import op as attention
+from . import sealed
 from .plan import FIRST_CHUNK_BYTES, TILE, Plan, blocks, growing_spans, spans
 from .staging import Chunk, Pair, Stager, is_direct, key_bytes
 
 
 class Segment(NamedTuple):
-    """A run of every sequence's keys and values, as pages `[B, tokens, H, D]`. All but the last are equally long."""
+    """A run of every sequence's keys and values, in pieces `[B, tokens, H, D]`.
 
-    pages: Sequence[Pair]
-    on_host: bool  # if not, it has one page, and the call's scales do not apply to it
+    Values without columns stand for the first columns of their keys.
+    """
+
+    pieces: Sequence[Pair]
+    on_host: bool  # if not, it has one piece
+    is_scaled: bool = True  # whether the call's scales apply to it
+    sealed: Tensor | None = None  # the 4-bit pages that it really holds: see `sealed`
 
     @property
     def tokens(self) -> int:
-        if not self.pages:
-            return 0
-        last_k, _ = self.pages[-1]
-        return (len(self.pages) - 1) * self.page_tokens + last_k.shape[1]
-
-    @property
-    def page_tokens(self) -> int:
-        first_k, _ = self.pages[0]
-        return first_k.shape[1]
+        return sum(k.shape[1] for k, _ in self.pieces)
 
     def cut(self, rows: slice, span: slice) -> Chunk:
-        size = self.page_tokens
-        pieces = []
-        for index in range(span.start // size, (span.stop - 1) // size + 1):
-            k, v = self.pages[index]
-            first = max(span.start - index * size, 0)
-            end = span.stop - index * size
-            batch, tokens = k.shape[:2]
-            if first == 0 and end >= tokens and rows.stop - rows.start == batch:
-                pieces.append((k, v))  # slicing would cost host time
-            else:
-                pieces.append((k[rows, first:end], v[rows, first:end]))
-        return pieces
+        chunk = []
+        offset = 0
+        for k, v in self.pieces:
+            own = slice(max(span.start - offset, 0), min(span.stop - offset, k.shape[1]))
+            if own.start < own.stop:
+                chunk.append((k[rows, own], v[rows, own]))
+            offset += k.shape[1]
+        return chunk
 
 
 class Step(NamedTuple):
@@ -55,7 +49,8 @@ class Step(NamedTuple):
     on_host: bool
     first_key: int
     end_key: int
-    is_kept: bool = False  # it is the device's copy of keys on the host
+    is_scaled: bool = True
+    sealed: Tensor | None = None
 
 
 class KeptKeys:
@@ -71,7 +66,7 @@ class KeptKeys:
         if end <= 0:
             return []
         k, v = self._memory
-        return [Step([(k[:, :end], v[:, :end])], on_host=False, first_key=0, end_key=end, is_kept=True)]
+        return [Step([(k[:, :end], v[:, :end])], on_host=False, first_key=0, end_key=end)]
 
     def add(self, step: Step, chunk: Pair) -> None:
         end = min(step.end_key, self.capacity)
@@ -143,19 +138,19 @@ def steps(
         end = min(high - offset, segment.tokens)
         if first < end:
             for span in _chunk_spans(segment, rows, first, end, most, growth):
-                yield Step(segment.cut(rows, span), segment.on_host, offset + span.start, offset + span.stop)
+                keys = offset + span.start, offset + span.stop
+                yield Step(segment.cut(rows, span), segment.on_host, *keys, segment.is_scaled, segment.sealed)
         offset += segment.tokens
 
 
 def _chunk_spans(segment: Segment, rows: slice, first: int, end: int, most: int, growth: int | None) -> Iterable[slice]:
+    if segment.sealed is not None:
+        return [slice(0, segment.tokens)]
     if not segment.on_host:
         return [slice(first, end)]
     if growth is not None:
-        per_key = (rows.stop - rows.start) * key_bytes(*segment.pages[0])
+        per_key = (rows.stop - rows.start) * key_bytes(*segment.pieces[0])
         return growing_spans(first, end, most, FIRST_CHUNK_BYTES // per_key, growth)
-    size = segment.page_tokens
-    if len(segment.pages) > 1 and size <= most:  # a page that is cut takes more copies
-        return spans(first, end, most // size * size, unit=size)
     return spans(first, end, most)
 
 
@@ -198,9 +193,11 @@ def _attend_block(
                 if span.start >= span.stop:
                     continue
                 tokens = slice(queries.start + span.start, queries.start + span.stop)
-                part = whole.part(keys, rows, tokens, k, v, step.first_key)
-                if not (step.on_host or step.is_kept):
+                part = whole.part(keys, rows, tokens, k, v if v.shape[3] else k[..., : whole.kv.v_dim], step.first_key)
+                if not step.is_scaled:
                     part.kv.drop_scales()
+                if step.sealed is not None:
+                    sealed.read_from(part, step.sealed)
                 own_carry = None if carry is None else (carry[0][:, span], carry[1][:, span])
                 if is_final:
                     part.scoring.sinks = whole.scoring.sinks

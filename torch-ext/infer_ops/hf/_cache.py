@@ -16,13 +16,17 @@ from .._engine.stores.base import Scoring
 from .._engine.stores.batch import BatchLayer, BatchStore, Pass
 from .._engine.stores.visibility import Visibility
 from .._engine.stores.window import WindowLayer
+from .._kv.formats import KVFormat
 from .._models import private
 from .._models.layer_kinds import Kind, require_kinds, require_single_runs, text_config, window_sizes
+from .._models.view import ALLOWED_KINDS
 from .._runtime import checks as check
 from . import _files
 from ._stored import NAME, Stored
 
 ADVICE = "Leave it out, so that transformers makes the model's usual cache"
+KINDS_IN_ANY_LOOP = Kind.FULL, Kind.WINDOW, Kind.CHUNKED
+KINDS_WITH_KV = *KINDS_IN_ANY_LOOP, Kind.HYBRID
 
 
 def check_config(config: Any) -> Any:
@@ -44,19 +48,28 @@ def require_attention_interface(config: Any, cache_name: str) -> None:
 class BatchCache(Cache):
     """Its length is the tokens that it has seen, whichever of them it holds, so that later ones get their positions."""
 
-    def __init__(self, config: Any, make_full_layer: Callable[[], BatchLayer], spare_tokens: int) -> None:
+    def __init__(
+        self, config: Any, make_full_layer: Callable[[], BatchLayer], spare_tokens: int, kv_format: KVFormat
+    ) -> None:
         """Sliding-window layers are small. They stay on the device, with `spare_tokens` from before their window."""
         name = type(self).__name__
         self.config = check_config(config)
-        require_kinds(config, {Kind.FULL, Kind.WINDOW, Kind.CHUNKED}, name, ADVICE)
+        self._format = kv_format
+        self._kinds = require_kinds(config, ALLOWED_KINDS, name, ADVICE)
         require_single_runs(config, name, ADVICE)
         require_attention_interface(config, name)
-        windows = window_sizes(config)
+        self._layer_numbers = [index for index, kind in enumerate(self._kinds) if kind in KINDS_WITH_KV]
+        windows = [window for index, window in enumerate(window_sizes(config)) if index in self._layer_numbers]
+        if not windows:
+            raise NotImplementedError(
+                f"{name} cannot serve {config.model_type}, which has no layer that attends. {ADVICE}"
+            )
         if None not in windows:
             message = f"no layer of {self.config.model_type} has full attention, so {name} saves nothing"
             warnings.warn(message, stacklevel=3)
         layers = [make_full_layer() if window is None else WindowLayer(window, spare_tokens) for window in windows]
         self._store = BatchStore(layers)
+        self._next_layer = 0
         super().__init__(layers=[LayerOfStore(self._store, index) for index in range(len(layers))])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BatchCache":
@@ -68,14 +81,30 @@ class BatchCache(Cache):
         return twin
 
     @property
+    def kv_format(self) -> str | None:
+        return self._format.name
+
+    @property
     def device_bytes(self) -> int:
         """Of the keys and values that are stored on the model's device, sliding-window layers apart."""
         self._store.settle()
         return sum(layer.device_bytes for layer in self._store.layers if layer.window is None)
 
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._store.tokens
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        self._require_plain_layers()
+        return self.layers[layer_idx].get_mask_sizes(query_length)
+
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        self._require_plain_layers()
+        return False
+
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         """The tokens are stored as they are attended to, and count once the last layer has done so."""
         name = type(self).__name__
+        self._require_plain_layers()
         attention = private.attention_name(self.config)
         if attention != NAME:
             raise ValueError(f"{name} needs attn_implementation=ops.hf.register(), got {attention!r} in its config")
@@ -94,6 +123,10 @@ class BatchCache(Cache):
         """As in transformers: a negative count removes that many tokens."""
         removed = -check.integer("tokens_to_remove", operator.index(tokens_to_remove), maximum=0)
         left = max(self._store.tokens - removed, 0)
+        if removed and left and self._store.states:
+            raise NotImplementedError(
+                "recurrent layers cannot give tokens back. Keep a copy.deepcopy of the cache to go back to, or reset it"
+            )
         if removed and 0 < left < self._store.shortest:
             raise NotImplementedError(
                 f"the sliding-window layers of this cache can give back {self._store.tokens - self._store.shortest} "
@@ -104,7 +137,7 @@ class BatchCache(Cache):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache to one safetensors file, for `hf.load_cache`. The file appears whole or not at all."""
-        settings = self._settings() | {"tokens": self._store.tokens}
+        settings = self._settings() | {"kv_format": self.kv_format, "tokens": self._store.tokens}
         _files.write(path, type(self), self.config, settings, self._store.export())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -122,6 +155,14 @@ class BatchCache(Cache):
     def _settings(self) -> dict[str, Any]:
         """The arguments that make such a cache, as JSON values."""
         raise NotImplementedError
+
+    def _require_plain_layers(self) -> None:
+        for kind in self._kinds:
+            if kind not in KINDS_IN_ANY_LOOP:
+                raise NotImplementedError(
+                    f"in transformers' own loop, {type(self).__name__} cannot serve {self.config.model_type}, which "
+                    f"has {kind.value}. Pass custom_generate=ops.hf.generate"
+                )
 
     def _attend(
         self,
@@ -142,8 +183,15 @@ class BatchCache(Cache):
             )
         if index == 0:
             self._check_pass(module, q.shape[1], visibility, arguments.get("position_ids"))
+            store.move_to(k.device)
             store.text = None
-        out = store.run_layer(index, Pass(q, k, v, store.tokens, visibility, scoring, module))
+        elif index != self._next_layer:
+            raise NotImplementedError(
+                f"this model's layer {index} attends when layer {self._next_layer} should, and the cache needs each "
+                "layer to attend once, in order. Use transformers' DynamicCache"
+            )
+        out = store.attend(index, Pass(q, k, v, store.tokens, visibility, scoring, module))
+        self._next_layer = (index + 1) % len(store.layers)
         if index == len(store.layers) - 1:
             store.commit(store.tokens + q.shape[1])
         return out

@@ -10,6 +10,7 @@ from .._compress.call import MAX_KEYS
 from .._engine.stores.base import Scoring
 from .._engine.stores.budget import BudgetLayer, Schedule
 from .._engine.stores.eviction import Policy
+from .._kv import formats
 from .._runtime import checks as check
 from ..presses import ExpectedAttentionPress, KeyDiffPress, ScorerPress
 from ..presses._layers import with_call
@@ -30,6 +31,7 @@ class CompressedCache(BatchCache):
         adaptive: the heads of a layer share their budgets out by score.
         protect_first: this many of a row's first tokens always stay.
         protect_last: the same for its latest tokens. Default: a quarter of the budget.
+        kv_format: how keys and values are stored: None for the model's dtype, "fp8" or "int4".
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class CompressedCache(BatchCache):
         adaptive: bool = False,
         protect_first: int = 4,
         protect_last: int | None = None,
+        kv_format: str | None = None,
     ) -> None:
         budget = check.integer("budget", budget, 1, MAX_KEYS // 2)
         if chunk_size is None:
@@ -62,21 +65,26 @@ class CompressedCache(BatchCache):
         scorer = PressScorer(self._press)
         self._policy = Policy(scorer, budget, chunk_size, check.flag("adaptive", adaptive), first, last)
         schedule = Schedule()
-        super().__init__(config, lambda: BudgetLayer(self._policy, schedule), spare_tokens=0)
+        named = formats.named(kv_format)
+        super().__init__(config, lambda: BudgetLayer(self._policy, schedule, named), spare_tokens=0, kv_format=named)
 
     def kept_positions(self, layer_idx: int) -> Tensor:
         """int32 `[B, Hkv, n]`: which of its row's real tokens each head of a layer holds, ascending, then -1."""
         self._store.settle()
-        layers = self._store.layers
-        layer = layers[check.integer("layer_idx", layer_idx, -len(layers), len(layers) - 1)]
+        count = len(self._kinds)
+        layers = dict(zip(self._layer_numbers, self._store.layers, strict=True))
+        layer = layers.get(check.integer("layer_idx", layer_idx, -count, count - 1) % count)
         if not isinstance(layer, BudgetLayer) or layer.pages is None:
-            raise ValueError(f"layer {layer_idx} has a sliding window, or has had no tokens yet")
+            raise ValueError(f"layer {layer_idx} has a sliding window or no keys of its own, or has had no tokens yet")
         return layer.pages.kept_positions()
 
     def crop(self, tokens_to_remove: int) -> None:
         """Only 0 is possible."""
         if tokens_to_remove:
-            raise NotImplementedError("CompressedCache cannot take tokens back, as assisted generation needs")
+            raise NotImplementedError(
+                "CompressedCache cannot take tokens back, as transformers' own assisted generation needs. "
+                "For drafts, pass custom_generate=ops.hf.generate"
+            )
 
     def _settings(self) -> dict[str, Any]:
         """A press of the caller's own is saved by name alone."""

@@ -15,7 +15,6 @@ from .._models import private
 class Visibility(KeyVisibility):
     """It travels alone only where torch.compile may meet it, and otherwise inside a `LazyMask`."""
 
-    key_ranges: Tensor | None = None  # an argument of `attention`. It comes with no other limit than a `mask` of keys
     ndim: int = 4  # `generate` hands a prepared mask back to the model, which takes one of two dimensions for padding
 
     def contiguous(self) -> "Visibility":

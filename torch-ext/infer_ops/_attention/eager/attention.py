@@ -63,7 +63,8 @@ def _attend_rows(call: AttentionCall, sequence: Sequence, rows: Rows) -> None:
         elif kv.sealed is None:
             k, v = _read_cached(kv, sequence, low, high)
         else:
-            k, v = _read_int4(kv, sequence, low, high, min(int(rows.position[0]), sequence.cached))
+            open_at = sequence.cached if call.visibility.right > 0 else min(int(rows.position[0]), sequence.cached)
+            k, v = _read_int4(kv, sequence, low, high, open_at)
         if is_invariant:
             q = q.clone(memory_format=torch.contiguous_format)
             k = _pad_to_block(k, 0, 0.0)

@@ -43,7 +43,7 @@ def fits(call: AttentionCall, card: Card) -> bool:
     queries = call.queries
     kv = call.kv
     if kv.sealed is not None:
-        return kv.fresh_k is not None
+        return kv.fresh_k is not None or call.visibility.right > 0
     if card.arch != 90 or kv.k.element_size() != 1 or queries.q.element_size() != 2 or call.visibility.mask is not None:
         return False
     scales = [scale for scale in (kv.k_scale, kv.v_scale) if scale is not None]

@@ -9,12 +9,13 @@ import torch
 from ..._kv.formats import int4
 from ..._runtime import driver
 from ..._runtime.card import Card
-from ..._runtime.driver import stride, view
+from ..._runtime.driver import optional_view, stride, view
 from ..._runtime.sizes import power_of_two
 from ..call import AttentionCall
 from ..kernels.specs import Int4Spec, Tiles
 from . import splits
 
+MAX_TOKENS = 64  # of a sequence. For more, expanding the keys costs less
 WARPS = 2  # a quarter of 128 channels is two tiles of the product with the values
 PER_CORE = 4  # by their registers
 
@@ -22,7 +23,7 @@ _make_spec: Callable[..., Int4Spec] = functools.cache(Int4Spec)
 
 
 def fits(call: AttentionCall, card: Card) -> bool:
-    return call.kv.sealed is not None
+    return call.kv.sealed is not None and call.queries.tokens <= MAX_TOKENS
 
 
 @functools.cache
@@ -89,6 +90,8 @@ def attend(call: AttentionCall, card: Card) -> None:
         q=view(queries.q),
         out=view(call.outputs.out),
         lse=call.outputs.lse,
+        carry=optional_view(call.outputs.carry),
+        carry_lse=call.outputs.carry_lse,
         sealed=kv.sealed,
         open_k=view(kv.k),
         open_v=view(kv.v),

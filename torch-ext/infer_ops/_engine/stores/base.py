@@ -113,7 +113,7 @@ class Store(ABC):
         return False
 
     def attend_to_latents(
-        self, layer: int, q: Tensor, keys: Tensor, step: "Step", scoring: Scoring, expansion: "Expansion"
+        self, layer: int, q: Tensor, keys: Tensor, step: "Step", scoring: Scoring, expansion: "Expansion", module: Any
     ) -> Tensor:
         """As `attend`, and it stores the `keys` itself. `q` and the result are those of the expanded heads."""
         raise NotImplementedError(f"a {type(self).__name__} keeps no latents")

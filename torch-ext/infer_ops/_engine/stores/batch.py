@@ -1,21 +1,26 @@
-"""A store for one padded batch, whose rows all have the same length. Its layers decide where the tokens go.
+"""What is stored of one padded batch, whose rows all have the same length. Its layers decide where the tokens go.
 
 A forward pass counts only once `commit` has set the new length. Whatever the layers hold beyond that length, as after
 an exception, is taken back before they are next used.
 """
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._kv.formats import Scales
 from ..._runtime import checks as check
 from ..._runtime.gradients import refuse_gradients
-from ..step import Step
-from .base import Scoring, Store
+from .base import Scoring
+from .parts import Part
 from .visibility import Visibility
+
+States = list[list[Tensor]]  # for each mixer, each of its states as `[B, ...]`
 
 
 class Pass(NamedTuple):
@@ -28,6 +33,22 @@ class Pass(NamedTuple):
     visibility: Visibility
     scoring: Scoring
     module: Any
+    is_latent: bool = False  # the values are the first columns of the keys
+
+    @property
+    def stored_v(self) -> Tensor:
+        return self.v[..., :0] if self.is_latent else self.v
+
+
+class Frozen(NamedTuple):
+    """A layer's tokens, for as long as it takes no more. See `decoding`."""
+
+    parts: list[Part]
+    k: Tensor  # [B, n, Hkv, D]: the tokens after those. New ones are to be held like them
+    v: Tensor
+    scales: Scales = Scales()
+    most_tokens: int = 0  # that `k` may have at other times
+    queries: Tensor | None = None  # `[B, any, H, D]`, if it needs those of the new tokens
 
 
 class BatchLayer(ABC):
@@ -40,16 +61,43 @@ class BatchLayer(ABC):
     @property
     @abstractmethod
     def template(self) -> Tensor | None:
-        """A tensor `[B, any, Hkv, D]` like the keys that it holds, or None while it is empty."""
+        """A tensor `[B, any, Hkv, D]` like the keys that it has been given, or None while it is empty."""
 
     @property
     @abstractmethod
     def shortest(self) -> int:
         """The fewest tokens that `go_back_to` can leave, apart from undoing the current pass."""
 
+    @property
+    def page_size(self) -> int:
+        """After going back to a multiple of this, it is as if it had never held more."""
+        return 1
+
+    @property
+    def takes_latents(self) -> bool:
+        return False
+
+    @property
+    def room(self) -> int:
+        """How many tokens may follow before those that it holds must change."""
+        return sys.maxsize
+
     @abstractmethod
+    def look(self, inputs: Pass) -> Tensor:
+        """The attention of the new tokens, which are not stored."""
+
+    @abstractmethod
+    def add(self, inputs: Pass) -> None:
+        """Stores the new tokens."""
+
     def attend(self, inputs: Pass) -> Tensor:
-        """Stores the new tokens, and returns their attention."""
+        out = self.look(inputs)
+        self.add(inputs)
+        return out
+
+    @abstractmethod
+    def freeze(self, tokens: int, padding: Visibility) -> Frozen:
+        """It holds so many `tokens`, of which `padding` has the `kv_starts` or the `mask`, if any."""
 
     @abstractmethod
     def go_back_to(self, tokens: int) -> None:
@@ -69,38 +117,49 @@ class BatchLayer(ABC):
     def clear(self) -> None: ...
 
 
-class BatchStore(Store):
+class BatchStore:
     def __init__(self, layers: list[BatchLayer]) -> None:
         self.layers = layers
         self.tokens = 0
         self.text: np.ndarray | None = None  # [B, at least `tokens`] keys of the tokens, where the engine fed them
+        self._states: dict[int, States] = {}  # a hybrid's, after so many tokens
         self._is_settled = True
-        self._next_layer = 0
 
     @property
     def device_bytes(self) -> int:
         self.settle()
-        return sum(layer.device_bytes for layer in self.layers)
+        return sum(layer.device_bytes for layer in self.layers) + self.state_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(state.nbytes for own in self.states for state in own)
+
+    @property
+    def states(self) -> States:
+        return self._states.get(self.tokens, [])
 
     @property
     def shortest(self) -> int:
         """The fewest tokens that `commit` can leave, other than none."""
         self.settle()
-        return max(layer.shortest for layer in self.layers)
+        return self.tokens if self.states else max(layer.shortest for layer in self.layers)
 
     def settle(self) -> None:
         if self._is_settled:
             return
-        for layer in self.layers:
-            if self.tokens == 0:
-                layer.clear()
-            else:
-                layer.go_back_to(self.tokens)
-        self._next_layer = 0
+        with torch.inference_mode():
+            for layer in self.layers:
+                if self.tokens == 0:
+                    layer.clear()
+                else:
+                    layer.go_back_to(self.tokens)
+        self._states = {self.tokens: self.states}
         self._is_settled = True
 
-    def commit(self, tokens: int) -> None:
+    def commit(self, tokens: int, states: States | None = None) -> None:
         self._is_settled = False
+        if states is not None:
+            self._states[tokens] = states
         self.tokens = tokens
         self.settle()
 
@@ -109,45 +168,17 @@ class BatchStore(Store):
         window = self.layers[layer].window
         return 0 if window is None else max(self.tokens - window + 1, 0)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, step: Step, scoring: Scoring, module: Any) -> Tensor:
-        """The step has `real [B, keys]` if rows have gaps, or else `kv_starts [B]` if they are padded on the left."""
-        first = self.first_key(layer)
-        window = self.layers[layer].window
-        visibility = Visibility(True, window)
-        if "real" in step.tensors:
-            visibility = Visibility(True, window, mask=step.tensors["real"][:, None, None, first:] != 0)
-        elif "kv_starts" in step.tensors:
-            starts = (step.tensors["kv_starts"] - first).clamp_min(0)
-            ends = torch.full_like(starts, self.tokens + q.shape[1] - first)
-            visibility = Visibility(True, window, starts, (ends - starts).clamp_min(0), kv_ends=ends)
-        return self.run_layer(layer, Pass(q, k, v, self.tokens, visibility, scoring, module))
-
-    def run_layer(self, index: int, inputs: Pass) -> Tensor:
-        if index == 0:
-            self.settle()
-            self._follow_device(inputs.k.device)
-        elif index != self._next_layer:
-            raise NotImplementedError(
-                f"this model's layer {index} attends when layer {self._next_layer} should, and the cache needs each "
-                "layer to attend once, in order. Use transformers' DynamicCache"
-            )
-        layer = self.layers[index]
-        k = inputs.k.detach()
-        template = layer.template
-        if template is not None:
-            expected = template.shape[0], k.shape[1], *template.shape[2:]
-            check.shape("the new keys", k, expected, "the rows and heads that the cache holds")
-            k = k.to(template.dtype)
-        v = inputs.v.detach().to(k.dtype)
-
-        self._is_settled = False
+    def attend(self, index: int, inputs: Pass, method: Callable[[Pass], Tensor] | None = None) -> Tensor:
+        """Calls a layer's `attend`, or another `method` of it."""
         with torch.inference_mode():  # which alone may write to tensors that were made both in and outside it
-            own = inputs._replace(q=inputs.q.detach().to(k.dtype), k=check.unit_stride(k), v=check.unit_stride(v))
-            out = layer.attend(own)
-        self._next_layer = index + 1
+            out = (method or self.layers[index].attend)(self._conformed(index, inputs))
         out = out.to(inputs.q.dtype, copy=not torch.is_inference_mode_enabled())
         refuse_gradients([out], [inputs.q])
         return out
+
+    def add(self, index: int, inputs: Pass) -> None:
+        with torch.inference_mode():
+            self.layers[index].add(self._conformed(index, inputs))
 
     def select_rows(self, indices: Any) -> None:
         self.settle()
@@ -157,6 +188,7 @@ class BatchStore(Store):
         rows = torch.arange(len(template), device="cpu")[torch.as_tensor(indices, device="cpu")]
         if self.text is not None:
             self.text = self.text[rows.numpy()]
+        self._states = {self.tokens: [[state[rows] for state in own] for own in self.states]}
         with torch.inference_mode():
             for layer in self.layers:
                 layer.select_rows(rows)
@@ -170,6 +202,8 @@ class BatchStore(Store):
             tensors["text"] = torch.from_numpy(self.text[:, : self.tokens].copy())
         for index, layer in enumerate(self.layers):
             tensors |= {f"{index}.{name}": tensor for name, tensor in layer.export().items()}
+        for mixer, own in enumerate(self.states):
+            tensors |= {f"states.{mixer}.{number}": state for number, state in enumerate(own)}
         return tensors
 
     def restore(self, tensors: dict[str, Tensor], tokens: int, device: torch.device) -> None:
@@ -179,14 +213,33 @@ class BatchStore(Store):
         self._is_settled = False
         with torch.inference_mode():
             for index, layer in enumerate(self.layers):
-                prefix = f"{index}."
-                own = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
-                layer.restore(own, tokens, device)
+                layer.restore(_under(f"{index}.", tensors), tokens, device)
+        states: States = []
+        while own := _under(f"states.{len(states)}.", tensors):
+            states.append([own[str(number)].to(device) for number in range(len(own))])
         self.text = tensors["text"].numpy() if "text" in tensors else None
-        self.commit(tokens)
+        self.commit(tokens, states)
 
-    def _follow_device(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device) -> None:
         """A loaded cache is on the CPU until it meets its model."""
+        self.settle()
         template = self.layers[0].template
         if template is not None and template.device != device:
             self.restore(self.export(), self.tokens, device)
+
+    def _conformed(self, index: int, inputs: Pass) -> Pass:
+        """The inputs in the layer's dtype. From here on, the layer may hold more than has been committed."""
+        k = inputs.k.detach()
+        template = self.layers[index].template
+        if template is not None:
+            expected = template.shape[0], k.shape[1], *template.shape[2:]
+            check.shape("the new keys", k, expected, "the rows and heads that the cache holds")
+            k = k.to(template.dtype)
+        k = check.unit_stride(k)
+        v = k[..., : inputs.v.shape[3]] if inputs.is_latent else check.unit_stride(inputs.v.detach().to(k.dtype))
+        self._is_settled = False
+        return inputs._replace(q=inputs.q.detach().to(k.dtype), k=k, v=v)
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}

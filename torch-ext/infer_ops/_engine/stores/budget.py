@@ -1,21 +1,22 @@
-"""A layer of a padded batch that never holds more than a budget of tokens and one chunk.
-
-An eviction overwrites tokens in the middle of a pass. So that the pass can still be undone, the layer keeps a copy of
-those that it held before the pass, until the pass is committed.
-"""
+"""A layer of a padded batch that never holds more than a budget of tokens and one chunk."""
 
 import sys
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import eviction, rounds
-from .batch import BatchLayer, Pass
+from ..._kv.formats import FP8, Heads, KVFormat, Scales
+from . import eviction, parts, rounds
+from .batch import BatchLayer, Frozen, Pass
 from .eviction import Policy
-from .head_pages import HeadPages, Layout, Tokens
+from .head_pages import HeadPages, Mark, Size
+from .head_sealed import SealedPages
+from .head_tokens import TokenPages
 from .rounds import Round
+from .visibility import Visibility
 
 
 @dataclass
@@ -25,26 +26,17 @@ class Schedule:
     rounds: list[Round] | None = None
 
 
-class Saved(NamedTuple):
-    """Of the tokens that a row held before the pass: those that are gone, and if `is_complete`, all the others."""
-
-    parts: list[Tokens]
-    is_complete: bool
-
-
-@dataclass
-class Undo:
+class Undo(NamedTuple):
     past: int
-    layout: Layout
-    counts: list[int]
+    mark: Mark
     queries: Tensor | None
-    saved: dict[int, Saved] = field(default_factory=dict)  # for the rows that have evicted
 
 
 class BudgetLayer(BatchLayer):
-    def __init__(self, policy: Policy, schedule: Schedule) -> None:
+    def __init__(self, policy: Policy, schedule: Schedule, kv_format: KVFormat) -> None:
         self.policy = policy
         self.schedule = schedule
+        self.format = kv_format
         self.pages: HeadPages | None = None
         self.queries: Tensor | None = None  # [B, n, H, D], each row's latest, aligned right
         self.counts: list[int] = []  # each row's real tokens so far
@@ -52,42 +44,75 @@ class BudgetLayer(BatchLayer):
 
     @property
     def device_bytes(self) -> int:
-        return 0 if self.pages is None else self.pages.k.nbytes + self.pages.v.nbytes
+        return 0 if self.pages is None else sum(pool.nbytes for pool in self.pages.pools)
 
     @property
     def template(self) -> Tensor | None:
-        if self.pages is None:
+        pages = self.pages
+        if pages is None:
             return None
-        return self.pages.k[:0].view(self.pages.rows, 0, self.pages.heads, self.pages.k.shape[3])
+        return pages.pools[0].new_empty(pages.rows, 0, pages.heads, pages.one_head.k_dim, dtype=pages.one_head.dtype)
 
     @property
     def shortest(self) -> int:
         return sys.maxsize
 
-    def attend(self, inputs: Pass) -> Tensor:
-        q, k, v = inputs[:3]
-        batch, tokens, heads, _ = q.shape
-        pages = self.pages or self._allocate(k, v)
-        self._undo = Undo(inputs.past, pages.layout, self.counts, self.queries)
-        if self.schedule.rounds is None:
-            real = rounds.real_tokens(inputs.visibility, tokens, inputs.past + tokens)
-            self.schedule.rounds = rounds.plan(real, tokens, self.counts, self.policy.budget, self.policy.chunk)
+    @property
+    def takes_latents(self) -> bool:
+        """A scorer that reads queries needs the keys of their own heads."""
+        if self.pages is None:
+            return not self.policy.scorer.recent_queries
+        return self.pages.one_head.v_dim == 0
 
-        planned = self.schedule.rounds
-        if len(planned) == 1 and isinstance(planned[0].tokens, slice):
-            return self._take(pages, planned[0], inputs, None).contiguous()
-        out = q.new_zeros(batch, tokens + 1, heads, v.shape[3])  # the spare token is for padding
-        for each in planned:
-            place, real = rounds.select(each, batch, q.device)
-            out[place] = self._take(pages, each, inputs._replace(q=q[place], k=k[place], v=v[place]), real)
+    @property
+    def room(self) -> int:
+        return min(rounds.room(count, self.policy.budget, self.policy.chunk) for count in self.counts)
+
+    def look(self, inputs: Pass) -> Tensor:
+        """The new tokens see each other exactly, and all that it holds now."""
+        q, k, v, past, seen, scoring, *_ = inputs
+        earlier = None
+        if self.pages is not None:
+            earlier = parts.over_parts(q, v.shape[3], [self.pages.part(is_even=False)], scoring)
+        return parts.over_latest(q, k, v, seen.from_key(past), scoring, earlier, Scales())
+
+    def add(self, inputs: Pass) -> None:
+        pages, mark = self._begin(inputs)
+        for _, own, real in self._rounds(pages, inputs, mark):
+            pages.append(own.k, own.stored_v, real, mark)
+
+    def attend(self, inputs: Pass) -> Tensor:
+        if inputs.visibility.key_ranges is not None:  # no eviction may cut a block of tokens that see each other
+            return super().attend(inputs)
+        pages, mark = self._begin(inputs)
+        batch, tokens, heads, _ = inputs.q.shape
+        out = None
+        for place, own, real in self._rounds(pages, inputs, mark):
+            result = pages.append_and_attend(own, real, mark)
+            if real is None and result.shape[1] == tokens:
+                out = result
+                continue
+            if out is None:
+                out = result.new_zeros(batch, tokens + 1, heads, result.shape[3])  # the spare token is for padding
+            out[place] = result
+        if out is None:
+            return inputs.q.new_zeros(batch, tokens, heads, inputs.v.shape[3])
         return out[:, :tokens].contiguous()
+
+    def freeze(self, tokens: int, padding: Visibility) -> Frozen:
+        pages = self.pages
+        assert pages is not None
+        is_even = not pages.adaptive and 2 * min(self.counts) >= min(max(self.counts), self.policy.budget)
+        k, v = (pool.new_empty(pages.rows, 0, pages.heads, pool.shape[3]) for pool in pages.pools[:2])
+        return Frozen([pages.part(is_even)], k, v, pages.scales, queries=self.queries)
 
     def go_back_to(self, tokens: int) -> None:
         self.schedule.rounds = None
         undo = self._undo
         if undo is not None and undo.past == tokens and self.pages is not None:
-            with torch.inference_mode():
-                self._restore(self.pages, undo)
+            self.pages.go_back(undo.mark)
+            self.counts = undo.mark.counts
+            self.queries = undo.queries
         self._undo = None
 
     def select_rows(self, rows: Tensor) -> None:
@@ -98,27 +123,28 @@ class BudgetLayer(BatchLayer):
             self.queries = self.queries[rows]
 
     def export(self) -> dict[str, Tensor]:
-        assert self.pages is not None
-        by_row = [self.pages.tokens_before(row, count) for row, count in enumerate(self.counts)]
-        tensors = {
-            "k": torch.cat([tokens.k for tokens in by_row]),
-            "v": torch.cat([tokens.v for tokens in by_row]),
-            "positions": self.pages.kept_positions(),
-            "counts": torch.tensor(self.counts, device="cpu"),
-        }
-        return tensors if self.queries is None else tensors | {"queries": self.queries}
+        pages = self.pages
+        assert pages is not None
+        tensors = pages.export()
+        tensors["positions"] = pages.kept_positions()
+        tensors["counts"] = torch.tensor(self.counts, device="cpu")
+        if pages.format.has_scales:
+            tensors["scales"] = torch.tensor(pages.scales, device="cpu")
+            tensors["dtype"] = torch.empty(0, dtype=pages.one_head.dtype, device="cpu")
+        if self.queries is not None:
+            tensors["queries"] = self.queries
+        return tensors
 
     def restore(self, tensors: dict[str, Tensor], tokens: int, device: torch.device) -> None:
-        positions = tensors["positions"].to(device)
-        k = tensors["k"].to(device)
-        v = tensors["v"].to(device)
-        rows, heads, _ = positions.shape
-        pages = self._allocate(k.new_empty(rows, 0, heads, k.shape[1]), v.new_empty(rows, 0, heads, v.shape[1]))
+        tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+        rows, kv_heads, _ = tensors["positions"].shape
+        dtype = tensors.get("dtype", tensors["k"]).dtype
+        heads = Heads(kv_heads, tensors["k"].shape[1], tensors["v"].shape[1], dtype)
+        scales = Scales(*tensors["scales"].tolist()) if "scales" in tensors else Scales()
+        self.pages = self._allocate(rows, heads, scales, device)
         self.counts = tensors["counts"].tolist()
-        self.queries = tensors["queries"].to(device) if "queries" in tensors else None
-        sizes = (positions >= 0).sum((1, 2)).tolist()
-        for row, (row_k, row_v) in enumerate(zip(k.split(sizes), v.split(sizes), strict=True)):
-            pages.fill_row(row, positions[row], row_k, row_v, self.counts[row])
+        self.queries = tensors.get("queries")
+        self.pages.restore(tensors, self.counts)
 
     def clear(self) -> None:
         self._undo = None
@@ -127,20 +153,47 @@ class BudgetLayer(BatchLayer):
         self.counts = []
         self.schedule.rounds = None
 
-    def _allocate(self, k: Tensor, v: Tensor) -> HeadPages:
-        self.counts = [0] * len(k)
-        self.pages = HeadPages(k, v, self.policy.budget, self.policy.chunk, self.policy.adaptive)
-        return self.pages
+    def _format_for(self, is_latent: bool) -> KVFormat:
+        """Sealing would store a latent twice."""
+        return FP8 if is_latent and self.format.seals else self.format
 
-    def _take(self, pages: HeadPages, each: Round, inputs: Pass, real: Tensor | None) -> Tensor:
-        """Stores a round's tokens, attends, and then evicts from the rows that are full."""
-        pages.append(inputs.k, inputs.v, real)
-        out = pages.attend(inputs.q, inputs.scoring)
-        self.counts = [earlier + count for earlier, count in zip(self.counts, each.counts, strict=True)]
-        self._remember_queries(inputs.q, real)
-        for row in each.full:
-            self._evict(pages, row, inputs)
-        return out
+    def _allocate(self, rows: int, heads: Heads, scales: Scales, device: torch.device) -> HeadPages:
+        kv_format = self._format_for(is_latent=heads.v_dim == 0)
+        size = Size(rows, self.policy.budget, self.policy.chunk, self.policy.adaptive)
+        if kv_format.seals:
+            return SealedPages(size, heads, kv_format, scales, device)
+        return TokenPages(size, heads, kv_format, scales, device)
+
+    def _begin(self, inputs: Pass) -> tuple[HeadPages, Mark]:
+        k = inputs.k
+        if self.pages is None:
+            heads = Heads(k.shape[2], k.shape[3], inputs.stored_v.shape[3], k.dtype)
+            scales = self._format_for(inputs.is_latent).choose_scales(k, k if inputs.is_latent else inputs.v)
+            self.counts = [0] * len(k)
+            self.pages = self._allocate(len(k), heads, scales, k.device)
+        self._undo = Undo(inputs.past, Mark(self.pages.layout, self.counts), self.queries)
+        return self.pages, self._undo.mark
+
+    def _rounds(self, pages: HeadPages, inputs: Pass, mark: Mark) -> Iterator[tuple[Any, Pass, Tensor | None]]:
+        """Each round's place in the pass, its inputs and which of them are real. It evicts once they are stored."""
+        q, k, v = inputs[:3]
+        batch, tokens = k.shape[:2]
+        if self.schedule.rounds is None:
+            real = rounds.real_tokens(inputs.visibility, tokens, inputs.past + tokens)
+            self.schedule.rounds = rounds.plan(real, tokens, self.counts, self.policy.budget, self.policy.chunk)
+
+        for each in self.schedule.rounds:
+            place, real = rounds.select(each, batch, k.device)
+            own = inputs
+            if real is not None or each.counts[0] < tokens:
+                own = inputs._replace(q=q[place], k=k[place], v=v[place])
+            yield place, own, real
+            self.counts = [earlier + count for earlier, count in zip(self.counts, each.counts, strict=True)]
+            self._remember_queries(own.q, real)
+            for row in each.full:
+                queries = None if self.queries is None else self.queries[row, -self.counts[row] :]
+                choice = eviction.choose(self.policy, pages, row, self.counts[row], queries, inputs)
+                pages.evict(choice, mark)
 
     def _remember_queries(self, q: Tensor, real: Tensor | None) -> None:
         size = self.policy.scorer.recent_queries
@@ -152,28 +205,3 @@ class BudgetLayer(BatchLayer):
             is_real = torch.nn.functional.pad(real[:, -size:], (size, 0), value=True).to(torch.int8)
             joined = joined.take_along_dim(is_real.argsort(dim=1, stable=True)[..., None, None], 1)
         self.queries = joined[:, -size:]
-
-    def _evict(self, pages: HeadPages, row: int, inputs: Pass) -> None:
-        undo = self._undo
-        assert undo is not None
-        queries = None if self.queries is None else self.queries[row, -self.counts[row] :]
-        scores, counts = eviction.choose(self.policy, pages, row, inputs.module, queries, inputs.scoring)
-        if undo.counts[row] == 0:
-            pages.evict(row, scores, counts, self.counts[row], self.policy.protection)
-            return
-        gone = undo.saved[row].parts if row in undo.saved else []
-        held = pages.tokens_before(row, undo.counts[row])
-        undo.saved[row] = Saved([*gone, held], is_complete=True)
-        pages.evict(row, scores, counts, self.counts[row], self.policy.protection)
-        undo.saved[row] = Saved([*gone, held.where(~pages.holds(row, held))], is_complete=False)
-
-    def _restore(self, pages: HeadPages, undo: Undo) -> None:
-        for row, saved in undo.saved.items():
-            if not saved.is_complete:
-                undo.saved[row] = Saved([*saved.parts, pages.tokens_before(row, undo.counts[row])], is_complete=True)
-        pages.layout = undo.layout
-        self.counts = undo.counts
-        self.queries = undo.queries
-        for row, saved in undo.saved.items():
-            for tokens in saved.parts:
-                pages.put_back(row, tokens)

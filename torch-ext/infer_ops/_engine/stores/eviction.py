@@ -9,7 +9,8 @@ from torch import Tensor
 from ..._compress.call import selection
 from ..._compress.op import SELECT
 from .base import Scoring
-from .head_pages import HeadPages
+from .batch import Pass
+from .head_pages import Choice, HeadPages
 
 LEAST_SHARE = 0.2  # of the budget, that every head keeps when heads share theirs
 
@@ -36,10 +37,9 @@ class Policy(NamedTuple):
         return {"protect_first": self.protect_first, "protect_last": self.protect_last}
 
 
-def choose(
-    policy: Policy, pages: HeadPages, row: int, module: Any, queries: Tensor | None, scoring: Scoring
-) -> tuple[Tensor, list[int]]:
-    """The scores `[Hkv, n]` of a row's tokens, and how many each head keeps. `queries [n, H, D]` are its latest."""
+def choose(policy: Policy, pages: HeadPages, row: int, seen: int, queries: Tensor | None, inputs: Pass) -> Choice:
+    """For a row that has had `seen` real tokens. `queries [n, H, D]` are its latest."""
+    scoring = inputs.scoring
 
     def score(heads: slice, length: int) -> Tensor:
         own_queries = None
@@ -49,14 +49,15 @@ def choose(
         if scoring.sinks is not None:
             own_scoring = scoring._replace(sinks=scoring.sinks.view(pages.heads, -1)[heads].flatten())
         k, v = pages.read(row, heads, length)
-        return policy.scorer.score(module, k, v, own_queries, own_scoring)[0]
+        return policy.scorer.score(inputs.module, k, v, own_queries, own_scoring)[0]
 
     if not policy.adaptive:
-        return score(slice(None), policy.budget + policy.chunk), [policy.budget] * pages.heads
+        scores = score(slice(None), policy.budget + policy.chunk)
+        return Choice(row, scores, [policy.budget] * pages.heads, seen, policy.protection)
     lengths = pages.lengths[row, :, 0]
     by_head = [score(slice(head, head + 1), length)[0] for head, length in enumerate(lengths.tolist())]
     scores = torch.nn.utils.rnn.pad_sequence(by_head, batch_first=True)
-    return scores, _share_out(policy, scores, lengths)
+    return Choice(row, scores, _share_out(policy, scores, lengths), seen, policy.protection)
 
 
 def _share_out(policy: Policy, scores: Tensor, lengths: Tensor) -> list[int]:

@@ -1,18 +1,25 @@
 """One layer's compressed KV. Each (row, KV head) is its own sequence in a paged cache, with its own length."""
 
 import itertools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._kv.formats import Heads, KVFormat, Scales
+from ..._runtime import checks as check
 from ..._runtime.sizes import ceil_div
-from ...attention import paged_attention
-from ...compress import compress_kv
-from ...kv_cache import write_kv
-from .base import Scoring
+from .batch import Pass
+from .parts import Part
 
-PAGE_SIZE = 16
+
+class Size(NamedTuple):
+    rows: int
+    budget: int  # the tokens that a head keeps at an eviction, on average
+    chunk: int  # that it takes before the next
+    adaptive: bool  # the heads of a row may differ in length
 
 
 class Layout(NamedTuple):
@@ -27,35 +34,45 @@ class Layout(NamedTuple):
     lengths: Tensor  # [B, Hkv, 1]
 
 
-class Tokens(NamedTuple):
-    """Some of a row's tokens, in any order."""
+@dataclass
+class Mark:
+    """How the pages were before a pass."""
 
-    heads: Tensor  # [n]
-    positions: Tensor  # [n]
-    k: Tensor  # [n, D]
-    v: Tensor
-
-    def where(self, chosen: Tensor) -> "Tokens":
-        return Tokens(*(part[chosen] for part in self))
+    layout: Layout
+    counts: list[int]  # each row's real tokens
+    saved: dict[Any, Any] = field(default_factory=dict)  # what the pass has overwritten
 
 
-class HeadPages:
+class Choice(NamedTuple):
+    """What an eviction keeps of a row that has had `seen` real tokens: the best `counts[head]` of each head."""
+
+    row: int
+    scores: Tensor  # [Hkv, n]
+    counts: list[int]
+    seen: int
+    protection: dict[str, Any]  # arguments of `compress_kv`
+
+
+class HeadPages(ABC):
     """A row owns a fixed set of pages, and deals the free ones out among its heads after each eviction."""
 
-    def __init__(self, k: Tensor, v: Tensor, budget: int, chunk: int, adaptive: bool) -> None:
-        """For tokens shaped like `k` and `v`, which are `[B, tokens, Hkv, D]`."""
-        self.rows, _, self.heads, _ = k.shape
-        self.chunk = chunk
-        self.adaptive = adaptive
-        head_pages = ceil_div(budget + chunk, PAGE_SIZE)
+    page_size: int
+
+    def __init__(self, size: Size, heads: Heads, kv_format: KVFormat, scales: Scales, device: torch.device) -> None:
+        self.rows, budget, self.chunk, self.adaptive = size
+        self.heads = heads.kv_heads
+        self.one_head = heads._replace(kv_heads=1)
+        self.format = kv_format
+        self.scales = scales
+        self.device = device
+        head_pages = ceil_div(budget + self.chunk, self.page_size)
         self.row_pages = self.heads * head_pages
-        if adaptive:
+        if self.adaptive:
             self.row_pages += self.heads  # uneven heads each waste part of a page
-        self.k = k.new_empty(self.rows * self.row_pages, PAGE_SIZE, 1, k.shape[3])
-        self.v = v.new_empty(self.rows * self.row_pages, PAGE_SIZE, 1, v.shape[3])
+        self.pools = self._allocate()  # each row has an equal run of each one's first dimension
 
         table = self._count(self.heads * head_pages).view(self.heads, head_pages) + self._first_pages()
-        positions = self._count(head_pages * PAGE_SIZE).repeat(self.rows, self.heads, 1)
+        positions = self._count(head_pages * self.page_size).repeat(self.rows, self.heads, 1)
         lengths = table.new_zeros(self.rows, self.heads, 1, dtype=torch.int64)
         self.layout = Layout(table, self._slots_of(table), positions, lengths)
 
@@ -63,79 +80,46 @@ class HeadPages:
     def lengths(self) -> Tensor:
         return self.layout.lengths
 
-    def append(self, k: Tensor, v: Tensor, real: Tensor | None) -> None:
+    @abstractmethod
+    def append(self, k: Tensor, v: Tensor, real: Tensor | None, mark: Mark) -> None:
         """`real [B, T]` is False for padding, which comes first."""
-        added: Any = k.shape[1]
-        if real is not None:
-            ranks = real.cumsum(1)[:, None]
-            slots = self.layout.slots.gather(2, (self.lengths + ranks - 1).clamp_min(0))
-            slots = slots.masked_fill(~real[:, None], -1)
-            added = ranks[..., -1:]
-        elif added == 1:
-            slots = self.layout.slots.gather(2, self.lengths)
-        else:
-            slots = self.layout.slots.gather(2, self.lengths + self._count(added))
-        write_kv(self._by_head(k), self._by_head(v), self.k, self.v, slots.flatten(0, 1))
-        self.layout = self.layout._replace(lengths=self.lengths + added)
 
-    def attend(self, q: Tensor, scoring: Scoring) -> Tensor:
-        inputs = self._by_head(q), self.k, self.v, self.layout.table.flatten(0, 1), self.lengths.flatten()
-        if scoring.sinks is None:
-            out = paged_attention(*inputs, scale=scoring.scale, softcap=scoring.softcap)
-        else:  # each sequence has sinks of its own, so they join afterwards
-            out, lse = paged_attention(*inputs, scale=scoring.scale, softcap=scoring.softcap, return_lse=True)
-            sinks = scoring.sinks.view(self.heads, 1, -1).repeat(self.rows, 1, 1)
-            out = (out * torch.sigmoid(lse - sinks)[..., None]).to(q)
-        return out.unflatten(0, (self.rows, self.heads)).transpose(1, 2).flatten(2, 3)
+    @abstractmethod
+    def append_and_attend(self, inputs: Pass, real: Tensor | None, mark: Mark) -> Tensor: ...
 
+    @abstractmethod
     def read(self, row: int, heads: slice, length: int) -> tuple[Tensor, Tensor]:
         """Keys and values `[1, heads, length, D]`."""
-        pages = self.layout.table[row, heads, : ceil_div(length, PAGE_SIZE)]
-        return self.k[pages].flatten(1, 3)[None, :, :length], self.v[pages].flatten(1, 3)[None, :, :length]
 
-    def tokens_before(self, row: int, position: int) -> Tokens:
-        """A copy of those that the row holds. This syncs."""
-        _, slots, positions, lengths = (part[row] for part in self.layout)
-        is_held = self._count(positions.shape[1]) < lengths
-        heads, places = (is_held & (positions < position)).nonzero(as_tuple=True)
-        own_slots = slots[heads, places]
-        return Tokens(heads, positions[heads, places], self.k.flatten(0, 2)[own_slots], self.v.flatten(0, 2)[own_slots])
+    @abstractmethod
+    def evict(self, choice: Choice, mark: Mark) -> None: ...
 
-    def holds(self, row: int, tokens: Tokens) -> Tensor:
-        places = self._places_of(row, tokens)
-        positions = self.layout.positions[row]
-        return positions[tokens.heads, places.clamp_max(positions.shape[1] - 1)] == tokens.positions
+    @abstractmethod
+    def go_back(self, mark: Mark) -> None:
+        """It may be interrupted, and called again."""
 
-    def put_back(self, row: int, tokens: Tokens) -> None:
-        """Writes tokens to where the layout has their positions."""
-        slots = self.layout.slots[row, tokens.heads, self._places_of(row, tokens)]
-        self.k.flatten(0, 2)[slots] = tokens.k
-        self.v.flatten(0, 2)[slots] = tokens.v
+    @abstractmethod
+    def export(self) -> dict[str, Tensor]:
+        """The keys and values that it holds, by row and then by head."""
 
-    def evict(self, row: int, scores: Tensor, counts: list[int], seen: int, protection: dict[str, Any]) -> None:
-        """Keeps `counts[head]` tokens of each head, by `scores [Hkv, n]`. The row has had `seen` real tokens."""
-        result = compress_kv(
-            self.k,
-            self.v,
-            scores[:, None],
-            max(counts),
-            page_table=self.layout.table[row],
-            kv_lens=self.lengths[row],
-            counts=self.lengths.new_tensor(counts) if self.adaptive else None,
-            **protection,
-        )
-        layout = self._dealt(row, counts) if self.adaptive else self.layout
-        kept = result.positions[:, 0]
-        kept_positions = layout.positions[row].gather(1, kept.clamp_min(0).long())
-        self._set_row(layout, row, kept_positions.where(kept >= 0, -1), result.lengths, seen)
+    @abstractmethod
+    def _allocate(self) -> list[Tensor]: ...
 
-    def fill_row(self, row: int, positions: Tensor, k: Tensor, v: Tensor, seen: int) -> None:
-        """`positions [Hkv, n]` ends in -1 where a head has fewer. `k` and `v` are `[tokens, D]`, head after head."""
-        is_held = positions >= 0
-        lengths = is_held.sum(1, keepdim=True)
-        layout = self._dealt(row, lengths[:, 0].tolist(), moves=True) if self.adaptive else self.layout
-        self._set_row(layout, row, positions, lengths, seen)
-        self.put_back(row, Tokens(is_held.nonzero()[:, 0], positions[is_held], k, v))
+    @abstractmethod
+    def _fill(self, tensors: dict[str, Tensor]) -> None:
+        """From what `export` returned, once the layout is that of those tokens."""
+
+    def part(self, is_even: bool) -> Part:
+        tables = {"page_table": self.layout.table.flatten(0, 1), "lengths": self.lengths.flatten()}
+        return Part(self.pools, tables, self.scales, by_head=True, is_even=is_even)
+
+    def restore(self, tensors: dict[str, Tensor], counts: list[int]) -> None:
+        """`positions [B, Hkv, n]` among the tensors ends in -1 where a head has fewer."""
+        for row, positions in enumerate(tensors["positions"]):
+            lengths = (positions >= 0).sum(1, keepdim=True)
+            layout = self._dealt(row, lengths[:, 0].tolist(), moves=True) if self.adaptive else self.layout
+            self._set_row(layout, row, positions, lengths, counts[row])
+        self._fill(tensors)
 
     def kept_positions(self) -> Tensor:
         width = int(self.lengths.max()) if self.rows else 0
@@ -143,59 +127,51 @@ class HeadPages:
 
     def select_rows(self, rows: Tensor) -> None:
         own_pages = (self.layout.table - self._first_pages())[rows].clamp_min(0)
-        self.k = self.k.unflatten(0, (self.rows, -1))[rows].flatten(0, 1)
-        self.v = self.v.unflatten(0, (self.rows, -1))[rows].flatten(0, 1)
+        by_row = [check.as_words(pool).unflatten(0, (self.rows, len(pool) // self.rows)) for pool in self.pools]
+        self.pools = [own[rows].flatten(0, 1).view(pool.dtype) for own, pool in zip(by_row, self.pools, strict=True)]
         self.rows = len(rows)
         table = own_pages + self._first_pages()
         self.layout = Layout(table, self._slots_of(table), self.layout.positions[rows], self.lengths[rows])
 
+    def _keep(self, choice: Choice, kept: Tensor, lengths: Tensor) -> None:
+        """Lays a row out for the tokens that were at the places `kept [Hkv, n]`, which ends in -1."""
+        layout = self._dealt(choice.row, choice.counts) if self.adaptive else self.layout
+        kept_positions = layout.positions[choice.row].gather(1, kept.clamp_min(0).long())
+        self._set_row(layout, choice.row, kept_positions.where(kept >= 0, -1), lengths, choice.seen)
+
     def _set_row(self, layout: Layout, row: int, held: Tensor, lengths: Tensor, seen: int) -> None:
         positions = layout.positions.clone()
         positions[row] = self._count(positions.shape[2]) + (seen - lengths)
-        first = positions[row, :, : held.shape[1]]
-        first.copy_(held.where(held >= 0, first))
+        width = min(held.shape[1], positions.shape[2])  # `held` may be as wide as a longer row
+        first = positions[row, :, :width]
+        first.copy_(held[:, :width].where(held[:, :width] >= 0, first))
         all_lengths = layout.lengths.clone()
         all_lengths[row] = lengths
         self.layout = layout._replace(positions=positions, lengths=all_lengths)
 
     def _dealt(self, row: int, lengths: list[int], moves: bool = False) -> Layout:
         """Gives each head of the row room for its next tokens. Unless it `moves`, it keeps the pages that it uses."""
+        size = self.page_size
         held: list[list[int]] = [[] for _ in lengths]
         if not moves:
-            held = [
-                own[: ceil_div(n, PAGE_SIZE)] for own, n in zip(self.layout.table[row].tolist(), lengths, strict=True)
-            ]
+            held = [own[: ceil_div(n, size)] for own, n in zip(self.layout.table[row].tolist(), lengths, strict=True)]
         first = row * self.row_pages
         free = iter(sorted(set(range(first, first + self.row_pages)).difference(*held)))
-        room = ((self.row_pages - self.heads) * PAGE_SIZE - sum(lengths)) // self.heads if moves else self.chunk
+        room = ((self.row_pages - self.heads) * size - sum(lengths)) // self.heads if moves else self.chunk
         for pages, length in zip(held, lengths, strict=True):
-            pages += itertools.islice(free, ceil_div(length + room, PAGE_SIZE) - len(pages))
+            pages += itertools.islice(free, ceil_div(length + room, size) - len(pages))
 
         more = max(max(map(len, held)) - self.layout.table.shape[2], 0)
         table = torch.nn.functional.pad(self.layout.table, (0, more)).clone()
         table[row] = table.new_tensor([pages + pages[-1:] * (table.shape[2] - len(pages)) for pages in held])
-        later = self.layout.positions[..., -1:] + 1 + self._count(more * PAGE_SIZE)
+        later = self.layout.positions[..., -1:] + 1 + self._count(more * size)
         return Layout(table, self._slots_of(table), torch.cat([self.layout.positions, later], 2), self.lengths)
 
-    def _places_of(self, row: int, tokens: Tokens) -> Tensor:
-        positions = self.layout.positions[row]
-        by_head = (self._count(self.heads).long()[:, None] << 32) + positions
-        return (
-            torch.searchsorted(by_head.flatten(), (tokens.heads << 32) + tokens.positions)
-            - tokens.heads * positions.shape[1]
-        )
-
     def _slots_of(self, table: Tensor) -> Tensor:
-        return (table[..., None] * PAGE_SIZE + self._count(PAGE_SIZE)).flatten(2)
-
-    def _by_head(self, states: Tensor) -> Tensor:
-        """From `[B, T, H, D]` to `[B * Hkv, T, H / Hkv, D]`."""
-        if states.shape[1] == 1:  # a decode step waits for the host, and this is one op
-            return states.reshape(self.rows * self.heads, 1, states.shape[2] // self.heads, states.shape[3])
-        return states.unflatten(2, (self.heads, -1)).transpose(1, 2).flatten(0, 1)
+        return (table[..., None] * self.page_size + self._count(self.page_size)).flatten(2)
 
     def _first_pages(self) -> Tensor:
         return self._count(self.rows)[:, None, None] * self.row_pages
 
     def _count(self, size: int) -> Tensor:
-        return torch.arange(size, dtype=torch.int32, device=self.k.device)
+        return torch.arange(size, dtype=torch.int32, device=self.device)

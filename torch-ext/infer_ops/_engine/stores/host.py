@@ -1,163 +1,141 @@
-"""A layer of a padded batch that keeps its first tokens on the model's device, and the rest in host memory."""
+"""A layer of a padded batch that keeps its first tokens on the model's device, and the rest in host memory.
+
+A few queries read the host's memory directly. For many, its tokens are staged: copied to the device in chunks.
+"""
 
 import torch
 from torch import Tensor
 
 from ... import _attention
-from ..._attention.call import UNBOUNDED
-from ..._offload import plan, stream
+from ..._kv.formats import FP8, KVFormat
+from ..._offload import pinned, stream
 from ..._offload.link import Link
-from ..._offload.pages import HostPages
-from ..._offload.staging import Stager, key_bytes
-from ..._offload.stream import Segment
-from .batch import BatchLayer, Pass
+from . import parts
+from .batch import BatchLayer, Frozen, Pass
+from .host_contents import Contents, Limits, SealedContents, TokenContents
+from .visibility import Visibility
+
+MOST_DIRECT_ROWS = 64  # queries times the heads of a group. More take several tiles, and each would read all the keys
+
+
+class Ring:
+    """The contents of a cache's host layers, in the order in which they read over the link."""
+
+    def __init__(self, link: Link, kv_format: KVFormat, budget: int, heads: int) -> None:
+        """`budget` is in bytes of the device's memory. `heads` counts the query heads."""
+        self.link = link
+        self.format = kv_format
+        self.budget = budget
+        self.heads = heads
+        self.contents: list[Contents | None] = []
+
+    def make_contents(self, k: Tensor, v: Tensor) -> Contents:
+        # One share is spare, for the layer that is being moved to a larger tensor.
+        limits = Limits(self.budget // (len(self.contents) + 1), self.link.workspace, self.heads)
+        if not self.format.seals:
+            return TokenContents(k, v, self.format, limits)
+        if v.shape[3] == 0:  # sealing would store a latent twice
+            return TokenContents(k, v, FP8, limits)
+        return SealedContents(k, v, self.format, limits)
 
 
 class HostLayer(BatchLayer):
-    def __init__(self, link: Link, budget: int, heads: int) -> None:
-        """`budget` is in bytes of the device's memory. `heads` counts the query heads."""
-        self.link = link
-        self.budget = budget
-        self.heads = heads
-        self.following = self  # the layer that reads over the link next
-        self.contents: Contents | None = None
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._number = len(ring.contents)
+        ring.contents.append(None)
         self._is_copying = False
 
     @property
+    def contents(self) -> Contents | None:
+        return self._ring.contents[self._number]
+
+    @property
     def device_bytes(self) -> int:
-        return 0 if self.contents is None else sum(tensor.nbytes for tensor in self.contents.resident)
+        return 0 if self.contents is None else self.contents.device_bytes
 
     @property
     def host_bytes(self) -> int:
-        return 0 if self.contents is None else len(self.contents.host.pages) * self.contents.host.page_bytes
+        return 0 if self.contents is None else self.contents.tensors.host_bytes
 
     @property
     def template(self) -> Tensor | None:
-        return None if self.contents is None else self.contents.resident[0]
+        return None if self.contents is None else self.contents.like[0]
 
     @property
     def shortest(self) -> int:
         return 0
 
-    def attend(self, inputs: Pass) -> Tensor:
-        q, k, v, past, seen, scoring, _ = inputs
-        call = _attention.detached(q, k, v, q.device, scale=scoring.scale, kv_starts=seen.kv_starts)
-        _attention.set_window(call, seen.causal, seen.window)
-        _attention.set_biases(call, scoring.softcap, scoring.sinks)
-        _attention.set_mask(call, seen.mask, keys=past + k.shape[1])
-        if self.contents is None:
-            self.contents = Contents(self, k, v)
-        contents = self.contents
+    @property
+    def page_size(self) -> int:
+        return 1 if self.contents is None else self.contents.page_size
 
+    @property
+    def takes_latents(self) -> bool:
+        return self.contents is None or self.contents.like[1].shape[3] == 0
+
+    def look(self, inputs: Pass) -> Tensor:
+        q, k, v, past, seen, scoring, *_ = inputs
+        call = _attention.detached(q, k, v, q.device, scale=scoring.scale, kv_starts=seen.kv_starts)
+        parts.set_options(call, seen, scoring, keys=past + k.shape[1])
+        contents = self._contents_for(inputs)
+        call.kv.k_factor, call.kv.v_factor = contents.scales
+
+        is_direct = pinned.can_map(q.device) and q.shape[1] * call.group <= MOST_DIRECT_ROWS
+        segments = [*contents.segments(is_direct), stream.Segment([(k, v)], on_host=False, is_scaled=False)]
+        link = self._ring.link
+        if is_direct:
+            link.release()
         self._is_copying = True
-        self.link.switch(is_decoding=q.shape[1] <= plan.TILE)
-        on_host = contents.host.segment()
-        leaving = contents.append(k, v)
-        segments = [Segment([contents.on_device()], on_host=False), on_host, Segment([leaving], on_host=False)]
-        stream.attend(call, segments, contents.sizes, contents.stager() if on_host.pages else None)
-        if self.following.contents is not None:
-            self.following.contents.prefetch()
+        is_staged = any(segment.on_host for segment in segments)
+        stream.attend(call, segments, contents.sizes, contents.stager(link) if is_staged else None)
+        following = self._ring.contents[(self._number + 1) % len(self._ring.contents)]
+        if not is_direct and following is not None and following is not contents:
+            following.prefetch(link)
         self._is_copying = False
         return call.outputs.out
 
+    def add(self, inputs: Pass) -> None:
+        self._contents_for(inputs).append(inputs.k, inputs.stored_v)
+
+    def freeze(self, tokens: int, padding: Visibility) -> Frozen:
+        assert self.contents is not None
+        self._ring.link.release()
+        return self.contents.freeze(padding)
+
     def go_back_to(self, tokens: int) -> None:
         contents = self.contents
-        if contents is None or (contents.tokens == tokens and not self._is_copying):
+        if contents is None:
             return
-        self._end_copies()
-        contents.host.tokens = max(tokens - contents.room, 0)
-        contents.tokens = tokens
+        if contents.tokens != tokens or self._is_copying:  # an exception may have left the buffers in any state
+            self._ring.link.release()
+        contents.go_back_to(tokens)
         self._is_copying = False
 
     def select_rows(self, rows: Tensor) -> None:
         """Copies the whole layer."""
-        assert self.contents is not None
-        device = self.contents.host.device
-        self._fill([(k[rows].to(device), v[rows].to(device)) for k, v in self._pieces()])
+        old = self.contents
+        assert old is not None
+        tensors = {name: tensor if name == "scales" else tensor[rows] for name, tensor in old.export().items()}
+        self.restore(tensors, old.tokens, old.like[0].device)
 
     def export(self) -> dict[str, Tensor]:
-        keys, values = zip(*self._pieces(), strict=True)
-        return {"k": torch.cat([k.cpu() for k in keys], 1), "v": torch.cat([v.cpu() for v in values], 1)}
+        assert self.contents is not None
+        return self.contents.export()
 
     def restore(self, tensors: dict[str, Tensor], tokens: int, device: torch.device) -> None:
-        self._fill([(tensors["k"].to(device), tensors["v"].to(device))])
+        dtype = tensors.get("dtype", tensors["k"]).dtype
+        contents = self._ring.make_contents(*(tensors[name][:, :0].to(device, dtype) for name in ("k", "v")))
+        contents.restore(tensors, tokens)
+        self._ring.link.release()
+        self._ring.contents[self._number] = contents
 
     def clear(self) -> None:
-        self._end_copies()
-        self.contents = None
+        self._ring.link.release()
+        self._ring.contents[self._number] = None
         self._is_copying = False
 
-    def _pieces(self) -> list[tuple[Tensor, Tensor]]:
-        assert self.contents is not None
-        self.link.settle()
-        return [self.contents.on_device(), *self.contents.host.segment().pages]
-
-    def _fill(self, pieces: list[tuple[Tensor, Tensor]]) -> None:
-        contents = Contents(self, *pieces[0])
-        for k, v in pieces:
-            contents.append(k, v)
-        self.contents = contents
-
-    def _end_copies(self) -> None:
-        self.link.settle()
-        if self._is_copying:  # an exception may have left the staging buffers in any state
-            self.link.stagers = {}
-
-
-class Contents:
-    """What a layer holds, once it has seen the shape of its keys and values."""
-
-    def __init__(self, layer: HostLayer, k: Tensor, v: Tensor) -> None:
-        rows = len(k)
-        self.link = layer.link
-        self.host = HostPages(k, v)
-        self.resident = [tensor.new_empty(rows, 0, *tensor.shape[2:]) for tensor in (k, v)]  # [B, capacity, Hkv, D]
-        self.token_bytes = max(sum(self.host.token_bytes), 1)
-        self.room = layer.budget // self.token_bytes
-        self.tokens = 0
-
-        def choose(queries: int) -> plan.Plan:
-            costs = plan.query_bytes(layer.heads, v.shape[3]), key_bytes(k, v)
-            return plan.choose("workspace", self.link.workspace, rows, queries, UNBOUNDED, *costs, all_rows=True)
-
-        self._prefill_sizes = choose(UNBOUNDED)
-        self._decode_sizes = choose(plan.TILE)
-
-    @property
-    def sizes(self) -> plan.Plan:
-        return self._decode_sizes if self.link.is_decoding else self._prefill_sizes
-
-    def on_device(self) -> tuple[Tensor, Tensor]:
-        count = min(self.tokens, self.room)
-        return self.resident[0][:, :count], self.resident[1][:, :count]
-
-    def append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the tokens that went to the host."""
-        staying = max(min(self.room - self.tokens, k.shape[1]), 0)
-        if staying:
-            self._keep(0, k[:, :staying])
-            self._keep(1, v[:, :staying])
-        if staying < k.shape[1]:
-            self.stager()  # the link settles only the devices that have one
-            self.host.append(k[:, staying:], v[:, staying:])
-        self.tokens += k.shape[1]
-        return k[:, staying:], v[:, staying:]
-
-    def stager(self) -> Stager:
-        return self.link.stager(self.host.device, self.sizes.keys * self.token_bytes)
-
-    def prefetch(self) -> None:
-        if self.host.tokens:
-            rows = slice(0, self.sizes.rows)
-            steps = stream.steps([self.host.segment()], rows, 0, self.host.tokens, self.sizes.keys)
-            self.stager().prefetch(step.chunk for step in steps)
-
-    def _keep(self, index: int, new: Tensor) -> None:
-        old = self.resident[index]
-        end = self.tokens + new.shape[1]
-        if old.shape[1] < end:
-            capacity = min(end + end // 4 + plan.TILE, self.room)
-            grown = old.new_empty(len(old), capacity, *old.shape[2:])
-            grown[:, : self.tokens] = old[:, : self.tokens]
-            self.resident[index] = grown
-        self.resident[index][:, self.tokens : end] = new
+    def _contents_for(self, inputs: Pass) -> Contents:
+        contents = self.contents or self._ring.make_contents(inputs.k, inputs.stored_v)
+        self._ring.contents[self._number] = contents
+        return contents

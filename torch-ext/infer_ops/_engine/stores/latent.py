@@ -4,7 +4,7 @@ A head's key and value are linear maps of the latent. With few queries, those ma
 queries and the results, so that all heads read the pages as they are. With many, expanding the latents costs less.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,6 +63,6 @@ def for_prefill(works: list[Work], group: int, page_size: int) -> Arrays:
 def over_expanded(q: Tensor, keys: Tensor, expansion: Expansion, step: dict[str, Tensor], scoring: Scoring) -> Tensor:
     """`keys` are those at the step's `key_slots`."""
     k, v = expansion.expand(keys)
-    options = scoring._asdict() | {"cu_seqlens_q": step["cu_seqlens"], "cu_seqlens_k": step["key_boundaries"]}
-    out: Tensor = attention(q[0], k, v, causal=True, **options)
+    options: dict[str, Any] = {"cu_seqlens_q": step["cu_seqlens"], "cu_seqlens_k": step["key_boundaries"]}
+    out: Tensor = attention(q[0], k, v, causal=True, **scoring._asdict(), **options)
     return out[None]

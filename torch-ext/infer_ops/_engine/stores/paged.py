@@ -174,7 +174,14 @@ class PagedStore(Store):
         return self.layers[layer].is_latent
 
     def attend_to_latents(
-        self, layer: int, q: Tensor, keys: Tensor, step: Step, scoring: Scoring, expansion: latent.Expansion
+        self,
+        layer: int,
+        q: Tensor,
+        keys: Tensor,
+        step: Step,
+        scoring: Scoring,
+        expansion: latent.Expansion,
+        module: Any,
     ) -> Tensor:
         dtype = self.layers[layer].dtype  # under autocast, rotary embedding leaves the queries and keys in fp32
         q = q.to(dtype)

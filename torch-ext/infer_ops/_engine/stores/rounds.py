@@ -19,6 +19,8 @@ class Round(NamedTuple):
 
 def real_tokens(seen: Visibility, tokens: int, keys: int) -> Tensor | None:
     """`[B, tokens]`, False for padding among the last `tokens` of `keys`."""
+    if seen.key_ranges is not None and seen.mask is None:
+        return seen.key_ranges[..., 0] < seen.key_ranges[..., 1]
     if not seen.causal or (seen.window is not None and seen.window < keys):
         raise NotImplementedError("CompressedCache serves causal attention, with padding as its only mask")
     if seen.mask is not None:
@@ -41,9 +43,9 @@ def plan(real: Tensor | None, tokens: int, before: list[int], budget: int, chunk
     rounds = []
     done = [0] * len(before)
     while done != totals:
-        rooms = [_room(earlier + taken, budget, chunk) for earlier, taken in zip(before, done, strict=True)]
-        counts = [min(room, total - taken) for room, total, taken in zip(rooms, totals, done, strict=True)]
-        full = [row for row, room in enumerate(rooms) if counts[row] == room]
+        rooms = [room(earlier + taken, budget, chunk) for earlier, taken in zip(before, done, strict=True)]
+        counts = [min(left, total - taken) for left, total, taken in zip(rooms, totals, done, strict=True)]
+        full = [row for row, left in enumerate(rooms) if counts[row] == left]
         if is_unpadded and len(set(counts)) == len(set(done)) == 1:
             rounds.append(Round(counts, full, slice(done[0], done[0] + counts[0])))
         else:
@@ -60,7 +62,7 @@ def select(each: Round, rows: int, device: torch.device) -> tuple[Any, Tensor | 
     return (torch.arange(rows, device=device)[:, None], tokens), tokens >= 0
 
 
-def _room(seen: int, budget: int, chunk: int) -> int:
+def room(seen: int, budget: int, chunk: int) -> int:
     """The tokens that a row takes before its next eviction."""
     if seen < budget:
         return budget + chunk - seen

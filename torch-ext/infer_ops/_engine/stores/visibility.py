@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Visibility:
-    """The first six fields are arguments of `attention`."""
+    """All fields but `kv_ends` and `mask_width` are arguments of `attention`."""
 
     causal: bool = False
     window: int | None = None
@@ -17,3 +17,12 @@ class Visibility:
     mask: Tensor | None = None
     kv_ends: Tensor | None = None  # with kv_starts, where the padding on the right begins
     mask_width: int | None = None  # of the caller's two-dimensional attention_mask
+    key_ranges: Tensor | None = None  # it comes with no other limit than a `mask` of keys
+
+    def from_key(self, first: int) -> "Visibility":
+        """For a call that has only the keys from this one on. It may have no `kv_lens`."""
+        if first == 0:
+            return self
+        names = ("kv_starts", "kv_ends", "key_ranges")
+        moved = {name: (value - first).clamp_min(0) for name in names if (value := getattr(self, name)) is not None}
+        return dataclasses.replace(self, **moved, mask=None if self.mask is None else self.mask[..., first:])

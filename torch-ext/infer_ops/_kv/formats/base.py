@@ -43,5 +43,9 @@ class KVFormat(ABC):
         return Scales()
 
     @abstractmethod
+    def encode(self, k: Tensor, v: Tensor, scales: Scales) -> list[Tensor]:
+        """From full pages of keys and values `[pages, page size, Hkv, D]` to those of a pool."""
+
+    @abstractmethod
     def decode(self, pages: list[Tensor], heads: Heads, scales: Scales) -> tuple[Tensor, Tensor]:
         """From some of a pool's pages to keys and values `[pages, page size, Hkv, D]`, in a dtype that holds them."""

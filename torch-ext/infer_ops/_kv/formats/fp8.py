@@ -41,6 +41,11 @@ class Float8(KVFormat):
     def choose_scales(self, k: Tensor, v: Tensor) -> Scales:
         return Scales(_scale(k), _scale(v))
 
+    def encode(self, k: Tensor, v: Tensor, scales: Scales) -> list[Tensor]:
+        largest = FP8_FORMATS[STORED_DTYPE].largest
+        scaled = k.float() / scales.k, v.float() / scales.v
+        return [each.clamp_(-largest, largest).to(STORED_DTYPE) for each in scaled]
+
     def decode(self, pages: list[Tensor], heads: Heads, scales: Scales) -> tuple[Tensor, Tensor]:
         k, v = pages
         return k.to(heads.dtype) * scales.k, v.to(heads.dtype) * scales.v

@@ -31,6 +31,9 @@ class Int4(KVFormat):
         words = layout(heads.k_dim, heads.v_dim).words
         return [torch.empty(pages, heads.kv_heads, words, dtype=DTYPE, device=device)]
 
+    def encode(self, k: Tensor, v: Tensor, scales: Scales) -> list[Tensor]:
+        return [encode(k, v)]
+
     def decode(self, pages: list[Tensor], heads: Heads, scales: Scales) -> tuple[Tensor, Tensor]:
         return decode(pages[0], heads.k_dim, heads.v_dim)
 
@@ -100,7 +103,7 @@ def decode(sealed: Tensor, k_dim: int, v_dim: int) -> tuple[Tensor, Tensor]:
 
 
 def _normalise(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """`[n, Hkv, PAGE, D]` of at most `INT4_UNIT` in size, and each one's scale. That is NaN if a number is not finite."""
+    """`[n, Hkv, PAGE, D]` of at most `INT4_UNIT` in size, and each one's scale: NaN if a number is not finite."""
     pages = pages.transpose(1, 2).float()
     largest = pages.abs().amax((2, 3))
     scale = 2 * _round_down(largest.nan_to_num(0).clamp(INT4_LEAST_SCALE, 2.0**125))

@@ -13,6 +13,9 @@ class Plain(KVFormat):
         shape = (pages, page_size, heads.kv_heads)
         return [torch.empty(*shape, dim, dtype=heads.dtype, device=device) for dim in (heads.k_dim, heads.v_dim)]
 
+    def encode(self, k: Tensor, v: Tensor, scales: Scales) -> list[Tensor]:
+        return [k, v]
+
     def decode(self, pages: list[Tensor], heads: Heads, scales: Scales) -> tuple[Tensor, Tensor]:
         k, v = pages
         return k, v

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import warnings
 from typing import Any
 
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._engine.lockstep import LockstepScheduler, PaddedPrompt
+from ..._engine.lockstep import LockstepScheduler
 from ..._engine.loop import Loop
 from ..._engine.media import Media
+from ..._engine.padded import PaddedPrompt, PaddedText
 from ..._engine.request import Request
 from ..._engine.sampler import Sampler
 from ..._engine.scheduler import Scheduler
@@ -22,7 +22,6 @@ from ..._models.view import ModelSpec
 from ..._runtime import checks as check
 from ...presses._hooks import is_pressed
 from .._cache import BatchCache
-from .._compressed import CompressedCache
 from .._paged import PagedCache
 from . import prompts, settings
 from .columns import ColumnSampler
@@ -133,9 +132,12 @@ class Call:
 
         scheduler: Scheduler
         if isinstance(self.cache, BatchCache):
-            self._check_batch_cache(self.cache, prompt, requests, engine.view.spec)
-            batch_store = self.cache._store
-            scheduler = LockstepScheduler(batch_store, requests, prompt, transcript.new_columns, chunk, drafter)
+            spec = engine.view.spec
+            self._check_batch_cache(self.cache, prompt, requests, spec)
+            batch = self.cache._store
+            batch.move_to(engine.view.device)
+            text = PaddedText(prompt, requests, transcript.new_columns, chosen.pad)
+            scheduler = LockstepScheduler(batch, text, spec.paged_layers, spec.mixers, chunk, drafter, captures)
         else:
             _check_gaps(prompt, engine.view.spec)
             store = stack.enter_context(engine.pages(self.model, self.cache))
@@ -205,12 +207,8 @@ class Call:
         self, cache: BatchCache, prompt: PaddedPrompt, requests: list[Request], spec: ModelSpec
     ) -> None:
         name = type(cache).__name__
-        if any(request.media or request.position_axes for request in requests):
-            refuse(f"inputs other than text with {name}", "Pass hf.PagedCache or no cache")
-        if spec.counts_padding_from < sys.maxsize or any(layer.is_chunked for layer in spec.layers):
-            refuse(f"{name} on a model that has chunked attention", "Use it under hf.register()")
         cache_windows = [layer.window for layer in cache._store.layers]
-        model_windows = [layer.window for layer in spec.layers]
+        model_windows = [layer.window for layer in spec.layers if layer.source is None]
         if cache.config is self.model.config.get_text_config(decoder=True) and cache_windows != model_windows:
             refuse(
                 f"{name} with {self.model.config.model_type}, whose layers do not attend once each, as its config says"
@@ -222,10 +220,11 @@ class Call:
             )
         if cache_windows != model_windows:
             raise ValueError(f"this {name} was made for other sliding windows: make it from this model's config")
-        if self.settings.speculation.drafts and isinstance(cache, CompressedCache):
-            refuse("speculation with CompressedCache, which cannot take rejected drafts back", "Leave the drafts out")
         if not prompt.real[:, -1].all():
             refuse(f"padding on the right with {name}", 'Use padding_side="left"')
+        if prompt.has_gaps and (spec.mixers or any(request.media for request in requests)):
+            cause = "recurrent layers" if spec.mixers else "inputs other than text"
+            refuse(f"padding in the middle of a row, with {name} and {cause}", "Pad only on the left")
         if len({request.adapter for request in requests}) > 1:
             refuse(f"adapter_names that differ between rows, with {name}", "Make one call for each adapter")
 

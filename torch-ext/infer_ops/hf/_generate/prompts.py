@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._engine.lockstep import PaddedPrompt
 from ..._engine.media import Media
+from ..._engine.padded import PaddedPrompt
 from ..._engine.request import NO_TOKEN, Request
 from ..._models import private
 from ..._models.errors import NeedsTransformersLoop, refuse

@@ -26,7 +26,7 @@ _INTEGERS = [
     "left",
     "right",
 ]
-_POINTERS = ["lse", "kv_lens", "page_table", "open_table", "key_ranges", "sinks"]
+_POINTERS = ["lse", "carry_lse", "kv_lens", "page_table", "open_table", "key_ranges", "sinks"]
 
 
 @triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
@@ -34,6 +34,8 @@ def attend(
     q: View,
     out: View,
     lse: tl.tensor | None,
+    carry: View | None,
+    carry_lse: tl.tensor | None,
     sealed: tl.tensor,
     open_k: View,
     open_v: View,
@@ -90,7 +92,7 @@ def attend(
         own_ranges = key_ranges + 2 * (sequence * tokens + token)
         first = tl.maximum(first, reach.clamp(tl.load(own_ranges, valid, 0)))
         end = tl.minimum(end, reach.clamp(tl.load(own_ranges + 1, valid, 0)))
-    open_from = tl.maximum(position, 0) // PAGE * PAGE
+    open_from = tl.where(right > 0, length, tl.maximum(position, 0)) // PAGE * PAGE
     rows = Rows(row_starts(q, sequence, token, head), valid, first, end, open_from)
     scales = Scales(scale * LOG2_E, softcap * LOG2_E)
 
@@ -128,10 +130,13 @@ def attend(
     if sinks is not None:
         sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
         peak, total, decay, _ = segments.shares(peak, total, sink, 1.0)
-    normaliser, row_lse = softmax.finish(peak, total)
-    normaliser *= decay
-
     flat_row = (sequence * tokens + token).to(tl.int64) * (KV_HEADS * GROUP) + head
+    if carry is not None:
+        carried_lse = tl.load(carry_lse + flat_row, valid & (split == 0), float("-inf")) * LOG2_E
+        peak, total, own_weight, carried_weight = segments.shares(peak, total, carried_lse, 1.0)
+        decay *= own_weight
+    normaliser, row_lse = softmax.finish(peak, total)
+
     place = flat_row * splits + split
     if plan is not None:
         place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
@@ -139,7 +144,11 @@ def attend(
     for quarter in tl.static_range(4):
         channel = quarter * LAYOUT.v_words + word
         inside = valid[None, :] & (word < LAYOUT.v_words) & (channel < LAYOUT.v_dim)
-        result = acc[quarter] * normaliser[None, :]
+        result = acc[quarter] * (normaliser * decay)[None, :]
+        if carry is not None:
+            carry_rows = row_starts(carry, sequence, token, head)[None, :]
+            carried = tl.load(carry_rows + channel, inside & (carried_lse != float("-inf"))[None, :], 0.0)
+            result += carried * (normaliser * carried_weight)[None, :]
         if splits > 1:
             tl.store(split_out + place[None, :] * LAYOUT.v_dim + channel, result, inside)
         else:
