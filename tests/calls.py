@@ -28,13 +28,13 @@ def emptied(name, given):
     kept = "k_cache", "v_cache", "k_buffer", "v_buffer", "rotary_cos", "rotary_sin", "cos", "sin"
     kept += "weight", "bias", "gate_weight", "gate_bias", "up_weight", "up_bias", "gate_up", "down"
     kept += "gate_up_bias", "down_bias", "expert_scales", "conv_weight", "conv_bias", "a_log", "dt_bias", "norm_weight"
-    kept += "conv_cache", "state_cache"
+    kept += "conv_cache", "state_cache", "cos_sin_cache", "paged_kv_cache", "ckv_cache", "kpe_cache"
     per_head = "sinks", "s_aux", "alibi_slopes", "k_scale", "scale_q", "scale_k", "scale_v"
-    result = given | {key: 0 for key in given if key == "token_num"}
+    result = given | {key: 0 for key in given if key in ("token_num", "nnz")}
     for key, value in given.items():
         if not isinstance(value, torch.Tensor) or key in kept + per_head:
             continue
-        if key.startswith("cu_seqlens") or key.endswith("_indptr"):
+        if key.startswith("cu_seqlens") or key.endswith("indptr"):
             result[key] = value[:1]
         elif name == "merge_attention":
             result[key] = value[:, :0]
@@ -100,6 +100,39 @@ def single(**changes):
     return qkv() | options | rope | scales | {"k_scale": 0.5, "custom_mask": torch.rand(3, 6) > 0.2} | changes
 
 
+def flash_stacked(*batch):
+    return (
+        flash_packed()
+        | qkv(*batch)
+        | {
+            "kv": torch.randn(*batch, 6, 2, 2, 16),
+            "qkv": torch.randn(*batch, 3, 3, 4, 16),
+            "cu_seqlens": ints(0, 2, 3),
+            "max_seqlen": 2,
+        }
+    )
+
+
+def decode():
+    given = extend()
+    scratch = dict.fromkeys(["attn_logits", "attn_lse", "num_kv_splits"]) | {"max_kv_splits": 8}
+    return given | scratch | {"q": torch.randn(2, 4, 16), "o": torch.zeros(2, 4, 16)}
+
+
+def flashinfer_rope():
+    places = {"pos_ids": ints(5, 0, 2), "positions": ints(5, 0, 2), "indptr": ints(0, 2, 3), "offsets": ints(4, 1)}
+    flat = {"query": torch.randn(3, 64), "key": torch.randn(3, 32), "head_size": 16, "cos_sin_cache": torch.rand(6, 8)}
+    return qkv(keys=3) | places | flat | {"rotary_dim": 8, "rope_scale": 2.0}
+
+
+def flashinfer_pages():
+    pages = {"kv_indices": ints(2, 0, 3), "kv_indptr": ints(0, 2, 3), "kv_last_page_len": ints(1, 2), "page_size": 4}
+    places = {"batch_indices": ints(0, 0, 1), "positions": ints(3, 4, 1), "append_indptr": ints(0, 2, 3), "nnz": 3}
+    shapes = {"append_key": (3, 2, 8), "append_value": (3, 2, 8), "paged_kv_cache": (4, 2, 4, 2, 8)}
+    shapes |= {"append_ckv": (3, 8), "append_kpe": (3, 2), "ckv_cache": (4, 4, 8), "kpe_cache": (4, 4, 2)}
+    return pages | places | {"seq_lens": ints(5, 2)} | {name: torch.randn(shape) for name, shape in shapes.items()}
+
+
 def states(*shape):
     values = {name: torch.randn(*shape, 4, 8) for name in ("v", "v_a", "v_b", "v_other", "outs")}
     lses = {name: torch.randn(*shape, 4) for name in ("s", "s_a", "s_b", "s_other", "lses")}
@@ -132,7 +165,12 @@ def probabilities():
     given = sampling()
     names = {"probs": "logits", "draft_probs": "draft_logits", "target_probs": "target_logits"}
     rows = {name: given[source].softmax(-1) for name, source in names.items()}
-    more = {"indices": ints(1, 0, 1), "offset": 3, "maybe_output_accepted_token_num": ints(1, 2)}
+    more = {
+        "indices": ints(1, 0, 1),
+        "batch_invariant": None,
+        "offset": 3,
+        "maybe_output_accepted_token_num": ints(1, 2),
+    }
     return given | rows | more | {"draft_token_ids": given["draft_tokens"]}
 
 
@@ -144,6 +182,10 @@ def offloaded():
 def fused_rows():
     rows = {name: torch.randn(3, 8) for name in ("x", "residual", "gate", "up", "logits")}
     return rows | {"weight": torch.randn(8), "eps": 0.25, "zero_centered": True, "k": 2, "expert_scales": torch.rand(8)}
+
+
+def flashinfer_rows():
+    return fused_rows() | {"input": torch.randn(3, 8)}
 
 
 def fused_products():
@@ -183,6 +225,10 @@ FUSED_ROWS = "rms_norm", "add_rms_norm", "activation", "gated_activation", "top_
 SAMPLERS = """softmax top_k_mask_logits top_k_renorm_probs top_p_renorm_probs sampling_from_logits sampling_from_probs
 top_k_sampling_from_probs top_p_sampling_from_probs min_p_sampling_from_probs top_k_top_p_sampling_from_logits
 top_k_top_p_sampling_from_probs chain_speculative_sampling""".split()
+ROTATIONS = "rope rope_pos_ids llama31_rope llama31_rope_pos_ids rope_with_cos_sin_cache".split()
+ROW_FUNCTIONS = "rmsnorm gemma_rmsnorm fused_add_rmsnorm gemma_fused_add_rmsnorm".split()
+ROW_FUNCTIONS += "silu_and_mul gelu_and_mul gelu_tanh_and_mul".split()
+PAGE_FUNCTIONS = "get_seq_lens get_batch_indices_positions append_paged_kv_cache append_paged_mla_kv_cache".split()
 
 CALLS = {
     "attention": attention,
@@ -195,7 +241,17 @@ CALLS = {
     "flash_attn_func": flash,
     "flash_attn_varlen_func": flash_packed,
     "flash_attn_with_kvcache": flash_cached,
+    **dict.fromkeys(["flash_attn_qkvpacked_func", "flash_attn_kvpacked_func"], lambda: flash_stacked(2)),
+    **dict.fromkeys(["flash_attn_varlen_qkvpacked_func", "flash_attn_varlen_kvpacked_func"], flash_stacked),
+    "compat.flash_attn_3.flash_attn_func": lambda: flash(qv=torch.randn(2, 3, 4, 16), attention_chunk=4),
+    "compat.flash_attn_3.flash_attn_varlen_func": lambda: flash_packed() | {"seqused_q": ints(1, 1)},
+    "compat.flash_attn_3.flash_attn_with_kvcache": lambda: flash_cached() | {"rotary_seqlens": ints(1, 3)},
+    "compat.vllm_flash_attn.flash_attn_varlen_func": lambda: flash_packed() | {"return_attn_probs": None},
     "compat.sglang.extend_attention_fwd": extend,
+    "compat.sglang.decode_attention_fwd": decode,
+    **{FLASHINFER + name: flashinfer_rows for name in ROW_FUNCTIONS},
+    **{f"{FLASHINFER}apply_{name}{ending}": flashinfer_rope for name in ROTATIONS for ending in ("", "_inplace")},
+    **{FLASHINFER + name: flashinfer_pages for name in PAGE_FUNCTIONS},
     FLASHINFER + "single_prefill_with_kv_cache": single,
     FLASHINFER + "single_decode_with_kv_cache": lambda: single(q=torch.randn(4, 16)),
     FLASHINFER + "merge_state": lambda: states(3),

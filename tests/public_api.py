@@ -65,11 +65,13 @@ def _signature(function):
 
 
 def _is_compatible(old, new):
-    """New parameters need a default, and positional ones come last."""
+    """New parameters need a default, and positional ones come last. A required one may gain a default."""
     if not (old.startswith("(") and new.startswith("(")):
         return old == new
     old_order, old_all = _parameters(old)
     new_order, new_all = _parameters(new)
+    required = {name for name, default in old_all if default is None}
+    new_all = {(name, None if name in required else default) for name, default in new_all}
     return (
         new_order[: len(old_order)] == old_order
         and old_all <= new_all

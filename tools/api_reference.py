@@ -7,6 +7,7 @@ import ast
 import re
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
 from project import ROOT, Project, ProjectError
 from source import Definition, Module
@@ -25,11 +26,14 @@ The [glossary](glossary.md) explains the terms, and the letters in shapes.
 
 def render(project: Project) -> str:
     package = Module(project.package / "__init__.py")
-    return "\n".join([INTRODUCTION, *_module_sections(package, prefix="")])
+    return "\n".join([INTRODUCTION, *_module_sections(package, prefix="", described={})])
 
 
-def _module_sections(module: Module, prefix: str) -> Iterator[str]:
-    """The module's functions, then its classes and values, then its public modules."""
+def _module_sections(module: Module, prefix: str, described: dict[tuple[Path, int], str]) -> Iterator[str]:
+    """The module's functions, then its classes and values, then its public modules.
+
+    `described` has the first name of each definition so far, by its file and line. A later name only points there.
+    """
     members = {prefix + name: module.find(name) for name in module.exports()}
     submodules = {name: member for name, member in members.items() if isinstance(member, Module)}
     definitions = {name: member for name, member in members.items() if isinstance(member, Definition)}
@@ -41,9 +45,14 @@ def _module_sections(module: Module, prefix: str) -> Iterator[str]:
         yield ", ".join(f"[`{name}`](#{name.replace('.', '').lower()})" for name in names) + "\n"
     for name in names:
         yield f"### `{name}`\n"
-        yield from _describe(name, definitions[name])
+        definition = definitions[name]
+        first = described.setdefault((definition.module.path, definition.node.lineno), name)
+        if first == name:
+            yield from _describe(name, definition)
+        else:
+            yield _code(f"{name.rpartition('.')[2]} = {first}")
     for name, submodule in submodules.items():
-        yield from _module_sections(submodule, f"{name}.")
+        yield from _module_sections(submodule, f"{name}.", described)
 
 
 def _describe(name: str, definition: Definition) -> Iterator[str]:

@@ -96,7 +96,8 @@ def test_that_check_sees_inside_the_back_end(ops, monkeypatch):
 
 @pytest.mark.parametrize("start", [-5, 131_000, 2**30 - 9])
 def test_rotary_angles_stay_exact_without_float64(ops, start):
-    cos, sin = ops.compat._rotary.tables(start, start + 8, 64, 1e4, 0.1, torch.device("cpu"))
+    rotary = ops.compat._rotary
+    cos, sin = rotary.tables(torch.arange(start, start + 8), rotary.Frequencies(64, 1e4, 0.1))
     frequencies = 1e4 ** (torch.arange(0, 64, 2, dtype=torch.float64) / -64) / 0.1
     angles = torch.arange(start, start + 8, dtype=torch.float64)[:, None] * frequencies
     tolerance = 1e-6 + math.ulp(10.0 * start) * 2

@@ -1,6 +1,5 @@
 """`compat.flashinfer.sampling`."""
 
-import inspect
 import math
 
 import pytest
@@ -10,34 +9,12 @@ import sampling_reference as reference
 from batches import ints
 from sampling_reference import randn
 
-TAIL = "deterministic generator check_nan seed offset"
-SIGNATURES = {
-    "softmax": "logits temperature enable_pdl",
-    "sampling_from_logits": f"logits indices {TAIL}",
-    "sampling_from_probs": f"probs indices {TAIL} return_valid",
-    "top_k_sampling_from_probs": f"probs top_k indices {TAIL} return_valid",
-    "top_p_sampling_from_probs": f"probs top_p indices {TAIL} return_valid",
-    "min_p_sampling_from_probs": f"probs min_p indices {TAIL} return_valid",
-    "top_k_top_p_sampling_from_logits": f"logits top_k top_p indices filter_apply_order {TAIL}",
-    "top_k_top_p_sampling_from_probs": f"probs top_k top_p indices filter_apply_order {TAIL} return_valid",
-    "top_k_renorm_probs": "probs top_k",
-    "top_p_renorm_probs": "probs top_p is_deterministic",
-    "top_k_mask_logits": "logits top_k",
-    "chain_speculative_sampling": "draft_probs draft_token_ids target_probs maybe_output_accepted_token_num "
-    "maybe_output_emitted_draft_token_num deterministic generator seed offset",
-}
 PROBS = [0.05, 0.4, 0.0, 0.15, 0.15, 0.25]
 
 
 @pytest.fixture
 def sampling(ops):
     return ops.compat.flashinfer.sampling
-
-
-def test_signatures(sampling):
-    assert {
-        name: " ".join(inspect.signature(getattr(sampling, name)).parameters) for name in sampling.__all__
-    } == SIGNATURES
 
 
 def test_softmax_mask_and_renormalisation(sampling, device):
@@ -122,3 +99,72 @@ def test_wrong_input(sampling):
         sampling.sampling_from_probs(torch.full((1, 3), math.nan), check_nan=True)
     with pytest.raises(ValueError, match="filter_apply_order must be"):
         sampling.top_k_top_p_sampling_from_logits(torch.zeros(1, 3), 1, 0.5, filter_apply_order="top_p_first")
+
+
+def test_thresholds_may_be_integers(sampling):
+    probs = torch.tensor([PROBS] * 2)
+    assert sampling.min_p_sampling_from_probs(probs, ints([1, 1], "cpu")).tolist() == [1, 1]
+    kept = sampling.top_p_renorm_probs(probs, torch.tensor([0, 1]))
+    torch.testing.assert_close(kept, torch.tensor([[0, 1.0, 0, 0, 0, 0], PROBS]))
+
+
+def test_a_batch_invariant_token_does_not_depend_on_its_row(sampling):
+    probs = torch.linspace(1, 2, 500).repeat(9, 1)
+    probs[8] = 0
+    seeds = torch.arange(9)
+    order = torch.tensor([7, 6, 5, 4, 3, 2, 1, 0, 8])
+    tokens = sampling.top_p_sampling_from_probs(probs, 0.9, seed=seeds, batch_invariant=True)
+    assert len(tokens.unique()) > 5 and tokens[8] == -1
+    assert torch.equal(sampling.top_p_sampling_from_probs(probs, 0.9, seed=order, batch_invariant=True), tokens[order])
+    with pytest.raises(ValueError, match="seed or offset must have an entry for each row"):
+        sampling.sampling_from_probs(probs, seed=3, batch_invariant=True)
+
+
+def test_logprobs_at_a_temperature_for_each_output(sampling):
+    logits = randn("cpu", 3, 50)
+    indices = ints([2, 0, 0], "cpu")
+    temperature = torch.tensor([0.5, 1.0, 2.0])
+    buffers = {"out": ints([0] * 3, "cpu"), "logprob_out": torch.zeros(3), "kept_logprob_out": torch.zeros(3)}
+    results = sampling.top_k_top_p_sampling_from_logits(logits, 4, 1.0, indices, temperature=temperature, **buffers)
+    assert all(result is buffer for result, buffer in zip(results, buffers.values(), strict=True))
+    tokens, logprobs, kept = results
+    scaled = logits[indices] / temperature[:, None]
+    drawn = scaled[range(3), tokens]
+    torch.testing.assert_close(logprobs, drawn - scaled.logsumexp(1))
+    torch.testing.assert_close(kept, drawn - scaled.topk(4).values.logsumexp(1))
+
+
+def test_softmax_into_a_dtype_or_a_buffer(sampling):
+    logits = randn("cpu", 2, 50).bfloat16()
+    exact = logits.float().softmax(1)
+    torch.testing.assert_close(sampling.softmax(logits, batch_invariant=True), exact.bfloat16())
+    out = torch.empty(2, 50)
+    assert sampling.softmax(logits, batch_invariant=True, out_dtype=torch.float32, out=out) is out
+    torch.testing.assert_close(out, exact)
+
+
+@pytest.mark.parametrize("seed", [None, 5, torch.tensor([5])], ids=str)
+def test_many_draws_from_few_rows_go_in_parts_with_noise_of_their_own(ops, sampling, monkeypatch, seed):
+    sampler = ops.compat.flashinfer._sampler
+    run = sampler.SAMPLING
+    sizes = []
+    monkeypatch.setattr(sampler, "SCRATCH_BYTES", 2**23)
+    monkeypatch.setattr(sampler, "SAMPLING", lambda call: (sizes.append(call.requests), run(call)))
+    probs = torch.tensor([PROBS])
+    top_k = torch.where(torch.arange(4000) < 3000, 6, 1)
+    tokens, valid = sampling.top_k_sampling_from_probs(probs, top_k, top_k * 0, seed=seed, return_valid=True)
+    assert sizes == [1008, 1008, 1008, 976] and valid.all()
+    assert reference.fits(tokens[:3000], probs[0]) and (tokens[3000:] == 1).all()
+    assert (tokens[:1008] == tokens[1008:2016]).float().mean() < 0.4
+
+
+@pytest.mark.gpu
+def test_a_million_draws_from_one_row_take_little_memory(sampling):
+    probs = torch.zeros(1, 128_256, device="cuda")
+    probs[0, :6] = torch.tensor(PROBS)
+    indices = torch.zeros(10**6, dtype=torch.int32, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tokens = sampling.sampling_from_probs(probs, indices)
+    assert torch.cuda.max_memory_allocated() - before < 2**29
+    assert reference.fits(tokens, torch.tensor(PROBS))

@@ -1,5 +1,6 @@
 """A drop-in repeats the launches of an earlier call only if no torch op computes any of its inputs or results."""
 
+import functools
 import types
 
 import pytest
@@ -33,6 +34,7 @@ def repeats(ops, monkeypatch):
         call()
         return len(built) == 1
 
+    run.built = built
     return run
 
 
@@ -61,6 +63,50 @@ def test_flash_attn(ops, repeats):
     assert repeats(lambda: ops.flash_attn_func(q[None], k[None], v[None], window_size=(1, 0), return_attn_probs=True))
     assert repeats(lambda: ops.flash_attn_varlen_func(q, k, v, sums, sums, 3, 3))
     assert not repeats(lambda: ops.flash_attn_varlen_func(q, k[None], v[None], sums, sums, 3, 3, block_table=table))
+
+
+def test_flash_attn_over_a_cache(ops, repeats):
+    q, k, v = (x[None] for x in qkv())
+    cached = functools.partial(ops.compat.flash_attn_3.flash_attn_with_kvcache, cache_seqlens=ints([0], "cpu"))
+    assert repeats(lambda: cached(q, k, v, page_table=ints([[0]], "cpu"), return_softmax_lse=True))
+    assert not repeats(lambda: cached(q, k, v, k.clone(), v.clone()))
+    assert not repeats(lambda: cached(q, k, v, qv=q.clone()))
+    assert not repeats(lambda: cached(q, k, v, attention_chunk=2))
+
+    fp8 = k.repeat(3, 1, 1, 1).to(torch.float8_e4m3fn)
+    plain = functools.partial(ops.compat.flash_attn_3.flash_attn_func, q.repeat(3, 1, 1, 1), fp8, fp8)
+    assert repeats(lambda: plain(k_descale=torch.ones(1).expand(3, 2), v_descale=torch.ones(2).expand(3, 2)))
+    assert not repeats(lambda: plain(k_descale=torch.ones(3, 2)))
+    assert not repeats(lambda: plain(v_descale=torch.ones(3, 2)))
+
+
+def test_a_wrapper_repeats_the_launches_of_an_earlier_plan(ops, repeats):
+    q = qkv()[0]
+    cache = torch.zeros(9, 2, 4, 2, 16, dtype=torch.float16)
+    wrapper = ops.compat.flashinfer.BatchDecodeWithPagedKVCacheWrapper(q)
+    pages = iter([4, 5, 5, 5])
+
+    def step(**options):
+        count = next(pages)
+        lists = [0, 1, 2, count], range(count), [1, 2, 3]
+        wrapper.plan(*(ints(each, "cpu") for each in lists), 4, 2, 16, 4, **options)
+        wrapper.run(q, cache, return_lse=True)
+
+    assert repeats(step)
+    assert not repeats(lambda: step(pos_encoding_mode="ROPE_LLAMA"))
+
+
+def test_a_norm_is_repeated_only_if_its_kernel_writes_the_result(ops, repeats, monkeypatch):
+    norm = ops.compat.flashinfer.norm
+    run = norm.RMS_NORM
+    monkeypatch.setattr(norm, "RMS_NORM", lambda call: (repeats.built.append(True), run(call)))
+    x, residual = torch.zeros(2, 3, 16).unbind()
+    weight = torch.ones(16)
+    assert repeats(lambda: norm.rmsnorm(x, weight, out=x))
+    assert not repeats(lambda: norm.rmsnorm(x[:, :8], weight[:8], out=x[:, :8]))
+    residual = residual.clone()
+    assert repeats(lambda: norm.fused_add_rmsnorm(x, residual, weight))
+    assert not repeats(lambda: norm.fused_add_rmsnorm(x[:, :8], residual[:, :8].clone(), weight[:8]))
 
 
 @pytest.mark.parametrize(

@@ -153,3 +153,36 @@ def test_compiles_as_one_graph(ops):
 def test_bad_arguments(ops, name, value, error):
     with pytest.raises(error, match=name):
         Requests("cpu").run(ops, **{name: value})
+
+
+def decode(ops, batch, *arguments, **options):
+    """On shuffled slots, and with more room in `kv_indptr` than the batch takes, as in SGLang."""
+    k, v, table, _ = batch.pages(1)
+    slots = torch.cat([row[:length] for row, length in zip(table, batch.kv_lens, strict=True)])
+    bounds = running_sum([*batch.kv_lens, 0], batch.device)
+    q = torch.cat(batch.q)
+    out = q.new_empty(len(q), q.shape[1], v.shape[3])
+    scratch = None, None, None, 8
+    ops.compat.sglang.decode_attention_fwd(q, k[:, 0], v[:, 0], out, bounds, slots, *scratch, *arguments, **options)
+    return out
+
+
+def test_decode(ops, device):
+    batch = Batch(device, [(1, 21), (1, 0), (1, 5)])
+    lse = torch.empty(3, 4, device=device)
+    out = decode(ops, batch, 0.1, 2.0, 0.5, logit_cap=1.5, xai_temperature_len=4, lse_out=lse)
+
+    def temperature(index, queries, keys):
+        return {"factor": torch.tensor(max(keys - 1, 4)).log2() / 2}
+
+    batch.check((out, lse), k_scale=2.0, v_scale=0.5, scale=0.1, softcap=1.5, each=temperature)
+
+
+def test_decode_of_latents_with_sinks(ops):
+    batch = Batch("cpu", [(1, 9)], heads=(4, 1), dims=(48, 32))
+    sinks = batch.randn(4)
+    out = decode(ops, batch, 0.1, 1.0, 1.0, sinks=sinks, has_mla=True)
+    reference.check(out, None, batch.q[0], batch.k[0], batch.k[0][..., :32], scale=0.1, sinks=sinks)
+    for name, value in ("lse_out", torch.empty(1, 4)), ("gate_sink", (out, sinks)):
+        with pytest.raises(NotImplementedError, match=name):
+            decode(ops, batch, 0.1, 1.0, 1.0, sinks=sinks, **{name: value})

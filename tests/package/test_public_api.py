@@ -20,6 +20,7 @@ def test_every_addition_is_recorded(ops):
     [
         ("(a, b=1, c=0, *, d=2, e=3, **more)", False),
         ("(a, b=1, d=2)", False),
+        ("(a=0, b=1, *, d=2)", False),
         ("(a, b=2, *, d=2)", True),
         ("(a, b, *, d=2)", True),
         ("(x, b=1, *, d=2)", True),

@@ -12,21 +12,26 @@ import calls
 each_function = pytest.mark.parametrize("name", calls.CALLS)
 
 WRITTEN = "o_extend", "lse_extend", "k_cache", "v_cache", "v", "s", "conv_cache", "state_cache"
+# These count only for a function that returns nothing.
+OVERWRITTEN = "o", "input", "residual", "q", "k", "query", "key", "paged_kv_cache", "ckv_cache", "kpe_cache"
 BIT_MASKS = "tree_mask", "allowed_tokens"
 # Accepted for an original's sake, and never read.
 IGNORED = """deterministic is_deterministic force_v2_prefill bf16_dot use_fp16_qk_reduction use_tensor_cores
-max_len_extend max_seqlen_q max_seqlen_k""".split()
+max_len_extend max_seqlen_q max_seqlen_k max_seqlen sm_margin fa_version max_kv_splits use_pdl
+stop_at_request_splits""".split()
 
 
 def run(ops, name, change=lambda key, value: value, **replaced):
     """The results, and the arguments that a call may write."""
     arguments = {key: change(key, value) for key, value in calls.arguments(ops, name).items()} | replaced
     results = calls.function(ops, name)(**arguments)
-    return [x for x in tree_leaves([results, *map(arguments.get, WRITTEN)]) if x is not None]
+    written = WRITTEN if results is not None else WRITTEN + OVERWRITTEN
+    return [x for x in tree_leaves([results, *map(arguments.get, written)]) if x is not None]
 
 
 def of_type(ops, name, kind):
-    return {key: x for key, x in calls.arguments(ops, name).items() if type(x) is kind and key not in IGNORED}
+    ignored = [*IGNORED, "kv_last_page_len"] if "append_paged" in name else IGNORED
+    return {key: x for key, x in calls.arguments(ops, name).items() if type(x) is kind and key not in ignored}
 
 
 def everywhere(ops, kind):
@@ -69,10 +74,15 @@ def test_no_function_is_left_out(ops):
     names = {
         prefix + key for prefix in modules for key in (calls.function(ops, prefix[:-1]) if prefix else ops).__all__
     }
+    called = {calls.function(ops, name) for name in calls.CALLS}
     functions = {name for name in names if inspect.isfunction(calls.function(ops, name))}
+    functions -= {name for name in functions if calls.function(ops, name) in called}
     # These need a process group, return nothing, and take lists of tensors.
     others = {"sharded_attention", "warmup", "fused.linears"}
-    assert functions - others - set(calls.CALLS) == {calls.FLASHINFER + "single_prefill_with_kv_cache_return_lse"}
+    others |= {
+        calls.FLASHINFER + name for name in ("fast_decode_plan", "packbits", "segment_packbits")
+    }  # take no floats
+    assert functions - others == {calls.FLASHINFER + "single_prefill_with_kv_cache_return_lse"}
 
 
 @each_function
@@ -98,7 +108,9 @@ def test_an_empty_batch(ops, name):
     arguments = calls.emptied(name, calls.arguments(ops, name))
     results = run(ops, name, **arguments)
     assert [x.dtype for x in results] == [x.dtype for x in run(ops, name)]
-    assert name == "write_kv" or name.endswith("decode_with_kv_cache") or results[0].numel() == 0
+    assert (
+        name == "write_kv" or "append_paged" in name or name.endswith("decode_with_kv_cache") or results[0].numel() == 0
+    )
 
 
 @each_function

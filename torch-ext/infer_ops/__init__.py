@@ -1,6 +1,14 @@
 from . import compat, fused, hf, int4, layers, scores
 from .attention import attention, paged_attention
-from .compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .compat.flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+)
 from .compress import Compressed, compress_kv
 from .extend import extend_attention_fwd
 from .kv_cache import write_kv
@@ -47,7 +55,11 @@ __all__ = [
     "extend_attention_fwd",
     "filter_logits",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fused",
     "get_padding_offset",

@@ -1,5 +1,6 @@
 """Drop-ins: other libraries' signatures and conventions over this package's kernels."""
 
-from . import flashinfer, sglang
+from . import flash_attn, flash_attn_3, flashinfer, sglang, vllm_flash_attn
+from ._stand_in import stand_in
 
-__all__ = ["flashinfer", "sglang"]
+__all__ = ["flash_attn", "flash_attn_3", "flashinfer", "sglang", "stand_in", "vllm_flash_attn"]

@@ -1,4 +1,4 @@
-"""Extend attention with the arguments of SGLang 1.0.1."""
+"""Extend and decode attention with the arguments of SGLang 1.0.1."""
 
 from typing import Any
 
@@ -8,8 +8,10 @@ from torch import Tensor
 from .. import _attention
 from .._runtime import checks as check
 from .._runtime import replay
+from . import _pages
+from ._refusals import unsupported
 
-__all__ = ["extend_attention_fwd"]
+__all__ = ["decode_attention_fwd", "extend_attention_fwd"]
 
 
 @replay.entry
@@ -60,9 +62,7 @@ def extend_attention_fwd(
 
     `max_len_extend`, `page_size`, `extend_seq_lens_cpu` and `bf16_dot` tune the original. Here they change nothing.
     """
-    for name, value in ("score_mod", score_mod), ("aux_tensors", aux_tensors):
-        if value is not None:
-            raise NotImplementedError(f"{name} (a custom term in the logits) is not supported; it must be None")
+    unsupported("a custom term in the logits", score_mod=score_mod, aux_tensors=aux_tensors)
     check.integer("page_size", page_size, minimum=1)
     is_causal = check.flag("is_causal", is_causal)
     skip_extend = check.flag("skip_extend", skip_extend)
@@ -91,22 +91,88 @@ def extend_attention_fwd(
         check.tensor("block_boundaries", block_boundaries, check.INDICES, q_extend.device)
         check.shape("block_boundaries", block_boundaries, (call.queries.batch, 2), "two positions for each request")
         call.visibility.boundaries = block_boundaries.contiguous()
+    _attend(call, "lse_extend", lse_extend, q_extend)
 
-    if lse_extend is None:
+
+@replay.entry
+def decode_attention_fwd(
+    q: Tensor,
+    k_buffer: Tensor,
+    v_buffer: Tensor,
+    o: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    attn_logits: Tensor | None,
+    attn_lse: Tensor | None,
+    num_kv_splits: Tensor | None,
+    max_kv_splits: int,
+    sm_scale: float,
+    k_scale: float | Tensor | None,
+    v_scale: float | Tensor | None,
+    logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    xai_temperature_len: int = -1,
+    has_mla: bool = False,
+    use_pdl: bool = False,
+    page_size: int = 1,
+    score_mod: Any = None,
+    aux_tensors: Any = None,
+    enable_lean: bool | None = None,
+    lean_Mp: Tensor | None = None,
+    lean_Lp: Tensor | None = None,
+    lean_Op: Tensor | None = None,
+    lean_locks: Tensor | None = None,
+    uneven_batch: bool | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: Any = None,
+) -> None:
+    """Writes into `o [B, H, Dv]` the attention of one query `q [B, H, D]` for each request, over its cached tokens.
+
+    Args:
+        kv_indptr: at least `[B + 1]`, the running sum of the requests' tokens, the newest included.
+        kv_indices: the slot of each token in `k_buffer [slots, Hkv, D]` and `v_buffer [slots, Hkv, Dv]`.
+        has_mla: the values are read from the first `Dv` columns of the keys.
+        lse_out: `[B, H]`; receives the natural log-sum-exp. It cannot go with `sinks`.
+
+    The scales, `logit_cap`, `sinks` and `xai_temperature_len` are those of `extend_attention_fwd`. The other arguments
+    tune the original or are its scratch memory. Here they are neither read nor written.
+    """
+    unsupported("a custom term in the logits", score_mod=score_mod, aux_tensors=aux_tensors)
+    unsupported("a gate on the result", gate_sink=gate_sink)
+    if lse_out is not None and sinks is not None:
+        raise NotImplementedError("lse_out cannot go with sinks, which SGLang leaves out of it")
+    check.integer("page_size", page_size, minimum=1)
+    batch = check.tensor("q", q, check.FLOATS, dims=(3,)).shape[0]
+    check.tensor("o", o, check.FLOATS)
+    check.tensor("k_buffer", k_buffer, check.STORED, dims=(3,))
+    check.tensor("v_buffer", v_buffer, check.STORED, q.device, (3,))
+    if check.flag("has_mla", has_mla):
+        v_buffer = k_buffer[..., : v_buffer.shape[2]]
+    bounds = check.running_sum("kv_indptr", kv_indptr, q.device)
+    if bounds.shape[0] <= batch:
+        raise ValueError(f"kv_indptr must have at least {batch + 1} entries, got {bounds.shape[0]}")
+    slots = check.vector("kv_indices", kv_indices, q.device)
+    scale = check.number("sm_scale", sm_scale)
+    names = ("q", "k_buffer", "v_buffer", "o")
+    call = _pages.listed(q, k_buffer, v_buffer, slots, bounds[: batch + 1], None, scale=scale, out=o, names=names)
+    _attention.set_kv_scales(call, k_scale, v_scale)
+    _attention.set_extend_options(call, logit_cap, None, sinks, xai_temperature_len)
+    _attend(call, "lse_out", lse_out, q)
+
+
+def _attend(call: _attention.AttentionCall, lse_name: str, lse: Tensor | None, q: Tensor) -> None:
+    if lse is None:
         _attention.attend(call)
-    else:
-        _attend_with_lse(call, q_extend, lse_extend)
-
-
-def _attend_with_lse(call: _attention.AttentionCall, q_extend: Tensor, lse_extend: Tensor) -> None:
-    check.tensor("lse_extend", lse_extend, check.FLOATS, q_extend.device)
-    check.shape("lse_extend", lse_extend, q_extend.shape[:2], "q_extend's tokens and heads")
-    check.writable("lse_extend", lse_extend)
-    lse = lse_extend.float().contiguous()  # a copy starts from the old values, which rows outside every request keep
-    call.outputs.lse = lse[None]
+        return
+    check.tensor(lse_name, lse, check.FLOATS, q.device)
+    check.shape(lse_name, lse, q.shape[:2], "the queries' tokens and heads")
+    check.writable(lse_name, lse)
+    dense = lse.float().contiguous()  # a copy starts from the old values, which rows outside every request keep
+    call.outputs.lse = dense.view(call.queries.q.shape[:3])
     _attention.attend(call)
-    if lse_extend.dtype != torch.float32 or not lse_extend.is_contiguous():
-        lse_extend.copy_(lse)
+    if lse.dtype != torch.float32 or not lse.is_contiguous():
+        lse.copy_(dense)
 
 
 def _unread(q: Tensor, name: str, buffer: Tensor) -> Tensor:

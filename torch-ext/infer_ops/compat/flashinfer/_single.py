@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime import checks as check
+from .._refusals import unsupported
 from . import _request
 
 
@@ -135,8 +136,7 @@ def single_prefill_with_kv_cache(
     Returns:
         `out [Lq, H, Dv]`, or with `return_lse` also the base-2 `lse [Lq, H]`. A row that sees no key is `(0, -inf)`.
     """
-    if kv_cache_sf is not None:
-        raise NotImplementedError("kv_cache_sf (block scales of an NVFP4 cache) is not supported; it must be None")
+    unsupported("scales stored beside the cache", kv_cache_sf=kv_cache_sf)
     causal = check.flag("causal", causal)
     return_lse = check.flag("return_lse", return_lse)
     result = _request.attend(
