@@ -112,7 +112,7 @@ def test_a_criterion_stops_a_row_between_replays(ops, place):
 
 def test_a_model_that_syncs_runs_eagerly(ops, place):
     model, inputs = models.tiny("gpt_oss", place), prompts(place)
-    out = run(ops, model, inputs, max_new_tokens=9)
+    out = run(ops, model, inputs, max_new_tokens=9, fuse=False)
     assert torch.equal(out.sequences, model.generate(**inputs, max_new_tokens=9)) and out.stats.replays == 0
     assert torch.randn(2, device=place).isfinite().all()
 

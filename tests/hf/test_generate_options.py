@@ -145,7 +145,6 @@ def test_options_are_refused_by_name(ops, model, options):
 def test_combinations_are_refused_by_name(ops, model):
     lookup = speculation("lookup")
     cases = [
-        (model, {CACHE: ops.hf.CompressedCache(model.config, 8), **lookup}, "speculation with CompressedCache"),
         (model, {CACHE: ops.hf.OffloadedCache(model.config)}, "padding on the right"),
         (model, {"assistant_model": model, **lookup}, "together with assistant_model"),
         (model, {"assistant_model": model, "num_assistant_tokens_schedule": "heuristic"}, "schedule"),

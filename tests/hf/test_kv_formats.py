@@ -73,7 +73,7 @@ def test_logits_are_those_of_the_stored_numbers(ops, place, family, changes, kin
     options = {"max_new_tokens": 10, "output_logits": True, "prefill_chunk_size": 200, CACHE: cache}
     out = run(ops, model, batch_of([row], place), **options)
     assert_simulated(ops, model, out, row, kind, kv_format, 200)
-    assert cache.kv_format == kv_format and (out.stats.replays >= 7 or family == "gpt_oss")  # whose experts sync
+    assert cache.kv_format == kv_format and out.stats.replays >= 7
 
 
 def test_layers_that_share_keys_and_rows_of_unequal_length(ops, place):

@@ -58,6 +58,11 @@ def test_every_name_is_used_in_this_file(private):
     assert [name for name in names if f"private.{name}" not in tests] == []
 
 
+def test_positions_count_the_real_tokens(private, model):
+    mask = torch.tensor([[0, 1, 1, 1]])
+    assert private.position_ids_for(model, mask, {"attention_mask": mask})[0, 1:].tolist() == [0, 1, 2]
+
+
 def test_trees(private):
     tree = {"pair": (1, "two"), "list": [3]}
     assert private.tree_leaves(tree) == [1, "two", 3]

@@ -18,8 +18,8 @@ SOME = 3 * 50 * TOKEN_BYTES  # 50 tokens for each of two layers, and the spare s
 @pytest.fixture(autouse=True)
 def small_pages(ops, monkeypatch):
     pages = importlib.import_module(f"{ops.__name__}._offload.pages")
-    monkeypatch.setattr(pages, "PAGE_BYTES", 2**15)
-    monkeypatch.setattr(pages, "MIN_PAGE_TOKENS", 1)
+    monkeypatch.setattr(pages, "LEAST_GROWTH_BYTES", 1)
+    monkeypatch.setattr(pages, "RESERVED_TIMES", 4)
 
 
 def ours(ops, family="llama"):
@@ -56,38 +56,34 @@ def test_decoding_that_reorders_or_crops(ops, options):
     compare(ops, "llama", SOME // 3, ids, attention_mask=torch.ones_like(ids), **options)
 
 
-def test_what_is_stored_stays_where_it_is_and_is_read_once_a_step(ops, monkeypatch):
+def first_host_keys(cache):
+    return cache._store.layers[0].contents.tensors.host.pieces(1)[0][0]
+
+
+def test_what_is_stored_stays_where_it_is_and_is_read_once_a_pass(ops, monkeypatch):
     model, events = ours(ops), []
     cache = ops.hf.OffloadedCache(model.config, SOME)
     model(IDS[:, :100], **{CACHE: cache})
-    first_pages = [k.data_ptr() for k, _ in cache._offloaded[0].contents.host.pages]
+    address = first_host_keys(cache).data_ptr()
     stager = importlib.import_module(f"{ops.__name__}._offload.staging").Stager
     fill = stager._fill
     monkeypatch.setattr(stager, "_fill", lambda *a: (events.append(sum(k.shape[1] for k, _ in a[1])), fill(*a))[1])
     model.model.layers[1].register_forward_pre_hook(lambda *_: events.append("layer 1"))
     model(IDS[:, 100:], **{CACHE: cache})
-    # Layer 1's 50 host tokens set off before it starts, and layer 0's, now 100, for the next step.
-    assert events == [50, "layer 1", 100]
-    assert [k.data_ptr() for k, _ in cache._offloaded[0].contents.host.pages][: len(first_pages)] == first_pages
+    # Layer 1's 50 host tokens set off before it starts, and layer 0's, now 100, for the next pass.
+    assert events == [50, "layer 1", 100] and first_host_keys(cache).data_ptr() == address
     assert cache.device_bytes == 2 * 50 * TOKEN_BYTES
-    assert 0 <= cache.host_bytes / 2 - 100 * TOKEN_BYTES < 1.1 * 2**15
+    assert 100 * TOKEN_BYTES <= cache.host_bytes / 2 < 120 * TOKEN_BYTES
 
 
-def test_decoding_reads_longer_chunks_and_a_second_prompt_is_still_right(ops):
+def test_buffers_follow_the_text_and_decoding_needs_none(ops):
     model, ids = ours(ops), IDS.repeat(1, 4)
-    cache, logits, sizes = ops.hf.OffloadedCache(model.config, workspace=2_000_000), [], []
-    for chunk in ids.split([300, 1, 1, 297, 1], 1):
+    cache, logits, sizes = ops.hf.OffloadedCache(model.config), [], []
+    for chunk in ids.split([60, 1, 1, 537, 1], 1):
         logits.append(model(chunk, **{CACHE: cache}).logits)
-        sizes += [stager.chunk_bytes // TOKEN_BYTES for stager in cache.link.stagers.values()]
-    assert sizes == [128, 256, 256, 128, 256]
+        sizes.append(cache.link.stager and cache.link.stager.chunk_bytes // TOKEN_BYTES)
+    assert sizes == [64, None, None, 1024, None]
     torch.testing.assert_close(torch.cat(logits, 1), model(ids).logits, rtol=5e-4, atol=5e-4)
-
-
-def test_chunks_hold_whole_pages(ops):
-    stream = importlib.import_module(f"{ops.__name__}._offload.stream")
-    pages = [(page, page) for page in torch.zeros(1, 1030, 1, 1).split(100, 1)]
-    steps = stream.steps([stream.Segment(pages, on_host=True)], slice(0, 1), 0, 1030, 450)
-    assert [[k.shape[1] for k, _ in step.chunk] for step in steps] == [[100] * 4, [100] * 4, [100, 100, 30]]
 
 
 def test_copy_crop_and_reset(ops):
@@ -100,7 +96,7 @@ def test_copy_crop_and_reset(ops):
 
     model(IDS[:, :120], **{CACHE: cache})
     twin = copy.deepcopy(cache)
-    assert twin._offloaded[0].contents.host.pages[0][0].is_pinned() == (BEST == "cuda")
+    assert first_host_keys(twin).is_pinned() == (BEST == "cuda")
     check(twin, 120)
     for kept in 120, 30:
         model(IDS.flip(1)[:, :30], **{CACHE: cache})

@@ -134,7 +134,7 @@ def test_text_needs_no_mask_in_a_model_that_adds_image_blocks(ops):
     text = described([-1, -1, -1])
     assert text.causal
     assert text.mask is None
-    assert described([-1, 0, 0]).mask.tolist() == [[[[True, False, False], [True, True, True], [True, True, True]]]]
+    assert described([-1, 0, 0]).key_ranges.tolist() == [[[0, 1], [0, 3], [0, 3]]]
 
 
 def test_the_attention_function_can_be_called_without_a_module(ops):

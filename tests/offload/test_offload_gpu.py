@@ -173,11 +173,12 @@ def test_capture_is_refused(ops):
         ops.offloaded_attention(q + 1, v, v)
 
 
-def test_host_pages_take_the_memory_that_they_hold(ops):
+def test_host_memory_follows_the_tokens_and_kernels_read_it(ops):
     pages = importlib.import_module(f"{ops.__name__}._offload.pages")
-    k = torch.zeros(1, 17039, 8, 128, dtype=torch.bfloat16, device=GPU)  # 1.04 times a power of two, with its values
-    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
-    host = pages.HostPages(k, k)
-    host.append(k, k)
-    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - before <= 2 * k.nbytes + host.page_bytes
-    assert all(page.is_pinned() for page, _ in host.pages)
+    k = torch.randn(1, 17039, 8, 128, device=GPU).bfloat16()  # 1.04 times a power of two, with its values
+    host = pages.HostTensors([k, k])
+    for first in range(0, 17039, 4001):
+        host.write(first, [k[:, first : first + 4001]] * 2)
+    assert host.capacity < 1.13 * 17039 and all(piece.is_pinned() for piece, _ in host.pieces(17039))
+    host.order_reads()
+    assert torch.equal(host.mapped()[1][:, :17039], k)

@@ -119,7 +119,9 @@ def computations_of_replayed_ops(ops, monkeypatch, calls):
 
 def test_replayed_launchers_only_allocate_view_and_launch(ops, monkeypatch):
     cases = pytest.importorskip("compile_cases")
-    found = computations_of_replayed_ops(ops, monkeypatch, lambda: (cases.features(ops), cases.fused(ops)))
+    found = computations_of_replayed_ops(
+        ops, monkeypatch, lambda: (cases.features(ops), cases.fused(ops), cases.int4(ops))
+    )
     declared = runtime(ops, "op").DECLARED.values()
     assert found == {op.name: set() for op in declared if op.replay and not op.name.startswith("scale_")}
 

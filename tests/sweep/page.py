@@ -12,7 +12,7 @@ FEATURES = "register", "generate", "chunks", "drafts", "paged", "images", "offlo
 # From the words of a refusal to the page's word for its cause. A refusal that is not here fails the sweep.
 CAUSES = {
     "compute attention themselves|(does not attend|does not pass them) through transformers'": "own attention",
-    "recurrent or convolutional layers|also keep a recurrent state|recurrent layers (keep|that need)": "recurrent state",
+    "recurrent or convolutional|also keep a recurrent state|recurrent layers (keep|that need)": "recurrent state",
     "sparse attention over chosen|sparse or compressed attention": "sparse attention",
     "bias on each pair": "position bias",
     "has an encoder|cross-attention layers": "encoder",

@@ -54,6 +54,16 @@ def test_chunks_graphs_and_drafts(ops, place, small_pages, label):  # noqa: F811
     assert out.stats.replays == out.stats.steps, "the engine and its graphs must outlive a call"
 
 
+@pytest.mark.parametrize("kind", ["OffloadedCache", "CompressedCache"])
+@pytest.mark.parametrize("label", FAMILIES)
+def test_caches_that_save_memory(ops, label, kind):
+    model, inputs = model_and_prompt(label)
+    cache = {CACHE: getattr(ops.hf, kind)(model.config, 64)}
+    text = {"input_ids": cells.IDS, "attention_mask": torch.ones_like(cells.IDS)}
+    for each in inputs, pictures.with_other_images(inputs), first_row(inputs), text:
+        assert_as_in_transformers(ops, model, each, prefill_chunk_size=3, **cache)
+
+
 @pytest.mark.parametrize("label", ["qwen3_vl", "gemma3"])
 def test_the_vision_tower_runs_once(ops, label):
     model, inputs = model_and_prompt(label)

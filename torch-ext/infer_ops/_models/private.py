@@ -163,13 +163,14 @@ class AttentionWrapper:
 
 
 @functools.cache
-def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
+def pass_usual_arguments_to(function: Callable[..., Any], is_hidden: Callable[[Any], bool] = lambda _: False) -> None:
     """transformers drops `streamer`, `assistant_model` and `tokenizer` when `custom_generate` is a function.
 
     `stop_strings` then fails for want of a tokenizer before that function runs, so it cannot mend this itself. Calls
     with any other `custom_generate`, or with none, are left as they are. The assistant travels as `draft_model`, since
     transformers would refuse one whose vocabulary is padded differently. Release 5.17 would also refuse drafts for
-    a model with recurrent state, which only its own loop cannot take back.
+    a model with recurrent state, which only its own loop cannot take back. The keywords whose values pass `is_hidden`
+    travel unseen by transformers, in a dict named `hidden_arguments`.
     """
     from transformers import GenerationMixin
     from transformers.generation import GenerationMode
@@ -196,6 +197,8 @@ def pass_usual_arguments_to(function: Callable[..., Any]) -> None:
             arguments["fuse"] = kwargs.pop("fuse")
         if "assistant_model" in arguments:
             arguments["draft_model"] = arguments.pop("assistant_model")
+        if names := [name for name, value in kwargs.items() if is_hidden(value)]:
+            arguments["hidden_arguments"] = {name: kwargs.pop(name) for name in names}
         return OwnArguments(arguments)
 
     GenerationMixin._extract_generation_mode_kwargs = extract

@@ -17,7 +17,7 @@ class Fp8(Constant):
 
 INT4_PAGE = 128  # tokens
 INT4_TOP_CODE = 15
-# So that no size overflows fp16, a page's numbers are stored as multiples of its scale, a power of two above the largest.
+# So that no size overflows fp16, a page stores multiples of its scale, a power of two above its largest number.
 INT4_LEAST_SCALE = 2.0**-100
 INT4_UNIT = 2.0**-7  # what a number as large as the scale is stored as
 INT4_STEP_UNIT = 2.0**24  # a further factor on steps, since `int4.to_half` reads the code 1 as 2^-24

@@ -86,7 +86,8 @@ def for_calls_like(call: Call, fusion: Fusion) -> Callable[..., Any]:
 
 
 def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    return _traits(args), {name: _traits(value) for name, value in kwargs.items()}
+    """No fusion reads `position_ids`, which some layers get only after an image."""
+    return _traits(args), {name: _traits(value) for name, value in kwargs.items() if name != "position_ids"}
 
 
 def _traits(value: Any) -> Any:

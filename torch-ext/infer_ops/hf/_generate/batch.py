@@ -60,6 +60,7 @@ def generate(
     if not is_pressed(model):
         check_model_if_new(model)
     assistant = model_kwargs.pop("draft_model", assistant_model)
+    model_kwargs |= model_kwargs.pop("hidden_arguments", {})
     _check_assistant_tokenizer(tokenizer, model_kwargs.pop("assistant_tokenizer", None))
     chosen = settings.read(generation_config, logits_processor, stopping_criteria, input_ids.shape[1], assistant)
     call = Call(model, input_ids, generation_config, chosen, streamer, model_kwargs)
@@ -80,6 +81,11 @@ def generate(
     if streamer is not None:
         streamer.end()
     return output if generation_config.return_dict_in_generate else output.sequences
+
+
+def is_filled_batch_cache(value: Any) -> bool:
+    """Seeing one, transformers may prepare positions and images for only the tokens that follow those in it."""
+    return isinstance(value, BatchCache) and value.get_seq_length() > 0
 
 
 class Call:
@@ -220,6 +226,10 @@ class Call:
             )
         if cache_windows != model_windows:
             raise ValueError(f"this {name} was made for other sliding windows: make it from this model's config")
+        positions = self.arguments.get("position_ids")
+        if cache.get_seq_length() and positions is not None and positions.shape[:-2] == (1,):
+            advice = "Pass ops.hf.generate itself as custom_generate, or a functools.partial of it"
+            refuse(f"the positions that this model makes when it sees a filled {name}", advice)
         if not prompt.real[:, -1].all():
             refuse(f"padding on the right with {name}", 'Use padding_side="left"')
         if prompt.has_gaps and (spec.mixers or any(request.media for request in requests)):
