@@ -14,8 +14,8 @@ import kernels
 import torch
 
 from . import compare, compression, offload, padding, report, sampling, timing
-from .attention import host_time, invariance, merge, paged, prefill, warmup
-from .generate import families, first_call, many, reuse, steps, windows
+from .attention import formats, host_time, invariance, masks, merge, paged, prefill, warmup
+from .generate import families, first_call, long_context, many, reuse, steps, windows
 from .generate.peers import Peers
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,6 +26,10 @@ SUITES: dict[str, Callable[[Any], Iterator[timing.Workload]]] = {
     "paged": paged.paged,
     "paged_variants": paged.paged_variants,
     "paged_fp8": paged.paged_fp8,
+    "paged_int4": formats.paged_int4,
+    "prefill_formats": formats.prefill_formats,
+    "prefill_masks": masks.prefill_masks,
+    "head_dims": masks.head_dims,
     "merge": merge.merge,
     "sampling": sampling.sampling,
     "sampling_variants": sampling.sampling_variants,
@@ -49,6 +53,8 @@ GENERATE_PAGES: dict[str, Callable[[Any, Peers], str]] = {
     "generate_small": steps.qwen3_small,
     "generate_moe": steps.qwen3_moe,
     "generate_families": families.families,
+    "generate_caches": long_context.caches,
+    "generate_million": long_context.million,
     "generate_reuse": reuse.reuse,
     "generate_many": many.many,
     "generate_windows": windows.windows,

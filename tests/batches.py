@@ -1,5 +1,6 @@
 """Random sequences, laid out for each of the attention functions with NaN in all the memory that they do not own."""
 
+import copy
 import itertools
 import math
 
@@ -102,6 +103,23 @@ class Batch:
             return {"visible": inside & reference.band(queries, keys, left, right)}
 
         return torch.cat(parts).to(self.device), each
+
+    def mask_in_blocks(self, heads):
+        """Squares that are hidden, whole or random, the `each` for it, and a batch with NaN in a key that it hides."""
+        shape = len(self.q), heads, max(self.q_lens), max(self.kv_lens)
+        kinds = torch.randint(3, (*shape[:2], -(-shape[2] // 128), -(-shape[3] // 256)), generator=self.generator)
+        kinds = kinds.repeat_interleave(128, 2).repeat_interleave(256, 3)[:, :, : shape[2], : shape[3]]
+        mask = (kinds == 1) | ((kinds == 2) & (torch.rand(shape, generator=self.generator) < 0.5))
+        mask[..., 37] = False
+
+        def each(index, queries, keys, left=None, right=None):
+            return {"visible": mask[index, :, :queries, :keys] & reference.band(queries, keys, left, right)}
+
+        spoiled = copy.copy(self)
+        spoiled.k, spoiled.v = ([x.clone() for x in parts] for parts in (self.k, self.v))
+        for tensor in *spoiled.k, *spoiled.v:
+            tensor[37:38] = torch.nan
+        return mask.to(self.device), each, spoiled
 
     def check(self, result, causal=False, window=None, k_scale=1.0, v_scale=1.0, each=None, **options):
         """`each(index, queries, keys)` gives a sequence's own options for the reference."""

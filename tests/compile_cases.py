@@ -63,6 +63,9 @@ def hopper(ops):
     extend(ops, 300)
     q, k = empty(300, 8, 128), empty(300, 2, 128)
     ops.attention(q, k, k, key_ranges=index(300, 2), alibi_slopes=empty(8))
+    ops.attention(q, k, k, mask=empty(300, 300, dtype=torch.bool))
+    for dim in 96, 512:
+        ops.attention(empty(300, 8, dim), empty(300, 2, dim), empty(300, 2, dim), causal=True)
     q, k = empty(26, 16, 576), empty(3, 1, 576)
     ops.paged_attention(q.view(2, 13, 16, 576), k, k[..., :512], index(2, 999), index(2))
     fresh, sums = empty(26, 1, 576), (index(2), index(2), index(9))

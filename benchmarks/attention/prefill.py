@@ -27,7 +27,7 @@ def _workload(tokens: int, dim: int) -> Workload:
         return lambda: ops.attention(q, k, v, causal=True)
 
     def sdpa(backend: SDPBackend) -> Call:
-        return lambda: _sdpa(backend, q, k, v)
+        return lambda: sdpa_causal(backend, q, k, v)
 
     def flashinfer_fa3() -> Call:
         import flashinfer
@@ -45,7 +45,7 @@ def _workload(tokens: int, dim: int) -> Workload:
     return Workload(f"{tokens // 1024}k, dim {dim}", {OURS: ours}, peers, check, flops=flops)
 
 
-def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def sdpa_causal(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     query = q.transpose(0, 1)[None]
     key = k.transpose(0, 1)[None]
     value = v.transpose(0, 1)[None]

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+WARMING_STEPS = 4
+
 
 class Run(NamedTuple):
     """The times are in milliseconds."""
@@ -18,6 +20,7 @@ class Run(NamedTuple):
     step: float  # the median gap between tokens
     sequences: Tensor
     stats: Any  # None from transformers' loop
+    mean_step: float  # the mean gap, once the graph has been captured
 
 
 class Clock:
@@ -59,7 +62,9 @@ def run(model: Any, ids: Tensor, count: int, **options: Any) -> Run:
     stats = out.get("stats")
     if stats is not None:
         gaps = gaps[-stats.steps :]  # the tokens that one step yields arrive together
-    return Run(total, arrivals[0] - start, statistics.median(gaps), out.sequences, stats)
+    settled = arrivals[min(WARMING_STEPS, count - 2) :]
+    mean_step = (settled[-1] - settled[0]) / (len(settled) - 1)
+    return Run(total, arrivals[0] - start, statistics.median(gaps), out.sequences, stats, mean_step)
 
 
 def warm_runs(model: Any, ids: Tensor, count: int, rounds: int, **options: Any) -> Run:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reference
-from batches import Batch, filled, ints, poison, running_sum
+from batches import Batch, filled, ints, poison, running_sum, tree_words
 
 GPU = torch.device("cuda")
 pytestmark = [
@@ -71,12 +71,64 @@ def test_rows_outside_every_sequence_have_no_sink(ops, dim, options):
 RAGGED = [(300, 1300), (1, 513), (0, 40), (129, 0), (64, 191), (200, 65), (128, 256), (63, 63)]
 
 
-@pytest.mark.parametrize("dims", [(64, 64), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (80, 80), (96, 96), (192, 128), (256, 256), (512, 512)], ids=str)
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 def test_head_dims(ops, dims, layout):
     batch = Batch(GPU, RAGGED, (4, 2), dims, torch.bfloat16)
     for causal in False, True:
         batch.check(getattr(batch, layout)(ops, causal=causal, num_splits=1), causal)
+
+
+@pytest.mark.parametrize("dim", [96, 512])
+def test_padded_and_split_values_with_a_carry(ops, dim):
+    batch = Batch(GPU, [(300, 700)], (4, 2), (dim, dim), torch.bfloat16)
+    frame = poison((300, 4, dim + 16), torch.float32, GPU)
+    options = {"causal": True, "kv_chunk_size": 384, "out": frame[..., :dim], "return_lse": True}
+    batch.check(ops.offloaded_attention(batch.q[0], batch.k[0].cpu(), batch.v[0].cpu(), **options), True)
+    assert frame[..., dim:].isnan().all()
+
+
+@pytest.mark.parametrize("layout, dim, heads", [("packed", 128, 1), ("padded", 64, 4), ("paged", 256, 1)])
+def test_masks(ops, layout, dim, heads):
+    batch = Batch(GPU, RAGGED, (4, 2), (dim, dim), torch.bfloat16)
+    mask, each, spoiled = batch.mask_in_blocks(heads)
+    batch.check(getattr(spoiled, layout)(ops, mask=mask, num_splits=1), each=each)
+    result = getattr(spoiled, layout)(ops, mask=mask, causal=True, window=500, num_splits=1)
+    batch.check(result, each=functools.partial(each, left=499, right=0))
+
+
+def test_trees_among_prompts(ops):
+    batch = Batch(GPU, [(700, 1300), (40, 300), (64, 64)], (4, 2), (128, 128))
+    words = [[0] * 700, *(tree_words([node // 2 - 1 for node in range(count)]) for count in (40, 64))]
+
+    def each(index, queries, keys):
+        visible = reference.band(queries, keys, right=0)
+        if queries <= 64:
+            visible[:, -queries:] = (torch.tensor(words[index])[:, None] >> torch.arange(queries)) & 1 != 0
+        return {"visible": visible}
+
+    tree_mask = torch.tensor(sum(words, []), device=GPU)
+    batch.check(batch.paged(ops, causal=True, tree_mask=tree_mask), each=each)
+
+
+@pytest.mark.parametrize("skip_prefix", [False, True])
+def test_extend_under_a_custom_mask(ops, skip_prefix):
+    batch = Batch(GPU, [(300, 1300), (130, 513), (200, 200)], (4, 2), (128, 128))
+    masks = [
+        (batch.randn(n, m) > 0) & reference.band(n, m, right=0).to(GPU)
+        for n, m in zip(batch.q_lens, batch.kv_lens, strict=True)
+    ]
+    cached = [m - n for n, m in zip(batch.q_lens, batch.kv_lens, strict=True)]
+    pools = [torch.cat([x[:count] for x, count in zip(own, cached, strict=True)]) for own in (batch.k, batch.v)]
+    fresh = [torch.cat([x[count:] for x, count in zip(own, cached, strict=True)]) for own in (batch.k, batch.v)]
+    q = torch.cat(batch.q)
+    out = torch.empty_like(q)
+    spans = running_sum(batch.q_lens, GPU), running_sum(cached, GPU), torch.arange(sum(cached), device=GPU)
+    mask = torch.cat([each.flatten() for each in masks]), True, running_sum([each.numel() for each in masks], GPU)
+    ops.extend_attention_fwd(q, *fresh, out, *pools, *spans, *mask, 300, skip_prefix_custom_mask=skip_prefix)
+    for index, own in enumerate(out.split(batch.q_lens)):
+        masks[index][:, : cached[index]] |= skip_prefix
+        reference.check(own, None, batch.q[index], batch.k[index], batch.v[index], visible=masks[index].cpu())
 
 
 @pytest.mark.parametrize("page_size", [1, 24, 256])

@@ -11,6 +11,8 @@ from ._offload.call import OffloadCall, check_chunk_size, check_tail
 from ._offload.op import OFFLOADED_ATTENTION
 from ._runtime import checks as check
 
+_CHUNKS_IN_A_BLOCK = 4
+
 
 @overload
 def offloaded_attention(
@@ -147,7 +149,11 @@ def offloaded_attention(
 
 
 def chunked_prefill_causal(q: Tensor, k_cpu: Tensor, v_cpu: Tensor, q_chunk_size: int, kv_chunk_size: int) -> Tensor:
-    """Causal `offloaded_attention`, in chunks of at most these sizes. Fewer queries than keys are the last ones."""
+    """Causal `offloaded_attention`, in chunks of these sizes. Fewer queries than keys are the last ones.
+
+    Four chunks of queries share each copy of a chunk of keys, so that attention hides the copies.
+    """
     for name, tensor in ("k_cpu", k_cpu), ("v_cpu", v_cpu):
         check.tensor(name, tensor, check.STORED)
-    return offloaded_attention(q, k_cpu, v_cpu, causal=True, q_chunk_size=q_chunk_size, kv_chunk_size=kv_chunk_size)
+    block = _CHUNKS_IN_A_BLOCK * check_chunk_size("q_chunk_size", q_chunk_size)
+    return offloaded_attention(q, k_cpu, v_cpu, causal=True, q_chunk_size=block, kv_chunk_size=kv_chunk_size)

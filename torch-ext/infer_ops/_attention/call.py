@@ -260,7 +260,9 @@ class Tuning:
     batch_invariant: bool = False  # then there are no fresh keys, no tree and no carry
     num_splits: int = 0  # 0: the back end chooses
     scratch_bytes: int = 2**26  # the most that it may then spend on them
-    expand_bytes: int = 2**28  # the most that a prefill may spend on expanding fp8 or 4-bit keys
+    expand_bytes: int = (
+        2**28
+    )  # the most that a prefill may spend on expanding fp8 or 4-bit keys, or on the survey of a mask
     even_lengths: bool = False  # the caller knows that the sequences are about equally long, so no plan would help
 
 

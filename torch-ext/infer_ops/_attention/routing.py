@@ -77,13 +77,21 @@ _SHARED_FEATURES = frozenset(
         "tuning.scratch_bytes",
     }
 )
-_HOPPER_FEATURES = _SHARED_FEATURES | {
+_PREFILL_FEATURES = _SHARED_FEATURES | {
     "visibility.key_ranges",
     "scoring.softcap",
     "scoring.sinks",
     "scoring.alibi_slopes",
     "outputs.carry",
     "outputs.carry_lse",
+}
+_HOPPER_FEATURES = _PREFILL_FEATURES | {
+    "visibility.tree_mask",
+    "visibility.mask",
+    "visibility.mask_starts",
+    "visibility.mask_offsets",
+    "visibility.mask_bits",
+    "visibility.mask_cached",
 }
 
 # The portable kernel lists all that Hopper's does, since it takes over some of that one's sequences. It is handed the
@@ -98,12 +106,6 @@ _PORTABLE_FEATURES = _HOPPER_FEATURES.union(
         "visibility.skip_cached",
         "visibility.skip_fresh",
         "visibility.boundaries",
-        "visibility.tree_mask",
-        "visibility.mask",
-        "visibility.mask_starts",
-        "visibility.mask_offsets",
-        "visibility.mask_bits",
-        "visibility.mask_cached",
     },
 )
 
@@ -128,7 +130,7 @@ _INT4_FEATURES = frozenset(
         "tuning.scratch_bytes",
     }
 )
-_EXPAND_FEATURES = (_HOPPER_FEATURES - {"tuning.batch_invariant"}) | {
+_EXPAND_FEATURES = (_PREFILL_FEATURES - {"tuning.batch_invariant"}) | {
     "kv.sealed",
     "kv.open_table",
     "kv.k_factor",

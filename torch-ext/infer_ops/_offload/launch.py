@@ -39,13 +39,9 @@ def attend(call: OffloadCall) -> None:
         whole = dataclasses.replace(whole, outputs=dataclasses.replace(whole.outputs, out=torch.empty_like(out)))
 
     growth = _growth(whole, sizes, k, v)
-    kept_keys = 0
-    if not whole.visibility.has_window:
-        per_query = plan.query_bytes(whole.queries.heads, v.shape[3])
-        kept_keys = min(plan.kept_keys(call.budget, sizes, per_query, key_bytes(k, v)), k.shape[1])
     stager = Stager(q.device, sizes.rows * sizes.keys * key_bytes(k, v))
     try:
-        stream.attend(whole, segments, sizes, stager, growth, kept_keys)
+        stream.attend(whole, segments, sizes, stager, growth)
     finally:
         stager.finish()
     if overlaps:

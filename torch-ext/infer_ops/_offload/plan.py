@@ -81,19 +81,6 @@ def choose(
     return Plan(rows, queries, keys, unit, scratch_bytes)
 
 
-def kept_keys(budget: int, plan: Plan, per_query: int, per_key: int) -> int:
-    """How many of the first keys stay on the device for later blocks.
-
-    A short block would wait for its copies. Then they get as much memory as its partial results, if that is free.
-    """
-    if plan.queries >= LONG_BLOCK:
-        return 0
-    partial_bytes = plan.rows * plan.queries * per_query
-    used = partial_bytes + BUFFERS * plan.rows * plan.keys * per_key + plan.scratch_bytes + SLACK_BYTES + 2**24
-    keys = min(partial_bytes, budget - used) // (plan.rows * per_key)
-    return keys if keys >= plan.keys else 0
-
-
 def growth(queries: int, flops_per_byte: int, is_direct: bool) -> int | None:
     """How many times longer a chunk can be than the last, and still arrive while `queries` attend to that.
 

@@ -53,44 +53,16 @@ class Step(NamedTuple):
     sealed: Tensor | None = None
 
 
-class KeptKeys:
-    """A copy on the device of the first keys of some rows, which grows as their chunks pass."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.count = 0
-        self._memory: list[Tensor] = []
-
-    def steps(self, high: int) -> list[Step]:
-        end = min(self.count, high)
-        if end <= 0:
-            return []
-        k, v = self._memory
-        return [Step([(k[:, :end], v[:, :end])], on_host=False, first_key=0, end_key=end)]
-
-    def add(self, step: Step, chunk: Pair) -> None:
-        end = min(step.end_key, self.capacity)
-        if not step.on_host or step.first_key != self.count or end <= self.count:
-            return
-        if not self._memory:
-            self._memory = [each.new_empty(len(each), self.capacity, *each.shape[2:]) for each in chunk]
-        for memory, source in zip(self._memory, chunk, strict=True):
-            memory[:, self.count : end] = source[:, : end - self.count]
-        self.count = end
-
-
 def attend(
     whole: AttentionCall,
     segments: Sequence[Segment],
     plan: Plan,
     stager: Stager | None,
     growth: int | None = None,
-    kept_keys: int = 0,
 ) -> None:
     """Fills `whole.outputs`. Its own `k` and `v` have no tokens: the keys are those of `segments`.
 
     `stager` may be None if none of them is on the host. With `growth`, the first block's chunks start small.
-    Up to `kept_keys` of the first keys are copied only once.
     """
     q = whole.queries.q
     batch, tokens, heads, _ = q.shape
@@ -107,24 +79,20 @@ def attend(
     carry_size = plan.rows * longest_block * heads * whole.kv.v_dim
     carry_memory = functools.cache(lambda: q.new_empty(carry_size, dtype=torch.float32))
 
-    if len(query_blocks) < 2:
-        kept_keys = 0
-    if not kept_keys:
-        # The last queries see the most keys. They go first, so that the copies get ahead for blocks with less to do.
-        query_blocks.reverse()
+    # The last queries see the most keys. They go first, so that the copies get ahead for blocks with less to do.
+    query_blocks.reverse()
 
     for first_row in range(0, batch, plan.rows):
         rows = slice(first_row, min(first_row + plan.rows, batch))
-        kept = KeptKeys(kept_keys)
         for queries in query_blocks:
             low, high = whole.visibility.key_range(prefix + queries.start, prefix + queries.stop - 1)
-            work = [*kept.steps(high), *steps(segments, rows, max(low, kept.count), high, plan.keys, growth)]
+            work = list(steps(segments, rows, low, high, plan.keys, growth))
             if not work:
                 work = [Step([(whole.kv.k[rows], whole.kv.v[rows])], on_host=False, first_key=0, end_key=0)]
             elif growth and stager and _starts_direct(work[0].chunk):
                 # The link would otherwise rest while Python starts the first kernels.
                 stager.prefetch(step.chunk for step in work[:2] if step.on_host)
-            _attend_block(whole, keys, rows, queries, work, stager, carry_memory, kept)
+            _attend_block(whole, keys, rows, queries, work, stager, carry_memory)
             growth = None
 
 
@@ -167,7 +135,6 @@ def _attend_block(
     work: list[Step],
     stager: Stager | None,
     carry_memory: Callable[[], Tensor],
-    kept: KeptKeys,
 ) -> None:
     """A query is carried from the first chunk that it sees, and written to the output with the last."""
     count = queries.stop - queries.start
@@ -206,7 +173,6 @@ def _attend_block(
                 else:
                     assert own_carry is not None
                     _launch(part, own_carry, *own_carry)
-            kept.add(step, (k, v))
         written = finished
 
 

@@ -12,6 +12,7 @@ SHORT_SEGMENT = 512
 LONG_SEGMENT = 2048
 LONG_SEGMENTS_FROM = 8192  # see common/segments.py
 TMA_SPAN = 2**30  # see hopper/transfers.py
+LIST_HEADER = 2  # see survey.py
 PLAN_FIELDS = 5
 PLAN_SEQUENCES = 1024  # see balance.py
 
@@ -43,6 +44,7 @@ class Part(Constant):
     narrow: bool  # bf16 queries meet these keys as fp16, which is what a card turns fp8 into quickly
     v_in_k: bool  # the values are the first columns of the keys
     masked: bool
+    list_lanes: int = 0  # if a survey has listed each tile's blocks, how many lists a slot has
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,21 @@ class Features(Constant):
     carry: bool
     invariant: bool
     dependent_launch: bool  # the merge kernel may start before this one ends
+
+
+@dataclass(frozen=True)
+class SurveySpec(Constant):
+    """What is known at compile time about the survey of a mask."""
+
+    rows: int
+    keys: int = field()  # in a block
+    group: int  # heads in a tile
+    lanes: int  # lists for each slot
+    fresh: bool
+    tree: bool
+    flat_mask: bool
+    mask_bits: bool
+    mask_cached: bool
 
 
 @dataclass(frozen=True)
@@ -105,8 +122,10 @@ class HopperSpec(Constant):
 
     heads: int
     group: int
-    qk_dim: int
+    qk_dim: int  # as the kernel multiplies them, with zeros in the columns past the next two
     v_dim: int
+    qk_columns: int
+    v_columns: int
     panel: int  # a power of two that divides qk_dim
     keys: int = field()  # in a block
     stages: int
@@ -118,6 +137,7 @@ class HopperSpec(Constant):
     fresh: bool
     window: bool  # some row may not see the first keys, as under a window or with ranges
     ranges: bool
+    list_lanes: int  # as in `Part`. The lists then say all about which keys are seen
     softcap: bool
     alibi: bool
     carry: bool

@@ -1,5 +1,6 @@
 """Decides whether the Hopper kernel fits a call, and launches it."""
 
+import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -11,16 +12,17 @@ from ..._kv import pages
 from ..._runtime import driver
 from ..._runtime.card import Card
 from ..._runtime.driver import optional_view, stride, view
-from ..._runtime.sizes import ceil_div
-from ..call import AttentionCall
+from ..._runtime.sizes import ceil_div, power_of_two
+from ..call import AttentionCall, Visibility
 from ..kernels.specs import TMA_SPAN, HopperSpec
-from . import arguments
-from .tuning import HOPPER_DIMS, hopper_keys
+from . import arguments, survey
+from .tuning import HOPPER_DIMS, INVARIANT_HOPPER_DIMS, hopper_keys
 
 MIN_QUERIES = 64
 ROWS = 64  # of a consumer
 SECTION_BYTES = 2**24  # keys and values that are in use at once: L2 holds them even if each of its halves has a copy
-GATHER_REGISTERS = {64: 208, 128: 224, 192: 216, 256: 232}  # of a consumer, by head dim
+GATHER_REGISTERS = {64: 208, 128: 224, 192: 216, 256: 232, 512: 232}  # of a consumer, by head dim
+MOST_V_COLUMNS = 256  # whose sums fit in registers. Wider values take several launches
 
 _make_spec = functools.cache(HopperSpec)
 
@@ -36,7 +38,8 @@ def fits(call: AttentionCall, card: Card) -> bool:
         and out.dtype in (q.dtype, torch.float32)
         and (call.kv.capacity > 0 or call.kv.fresh_k is not None)
         and call.scoring.scale > 1e-30
-        and not (call.tuning.batch_invariant and _varies_by_row(call))
+        and (not call.tuning.batch_invariant or _has_invariant_form(call))
+        and (not _needs_lists(call) or _can_list(call))
         and _suits_tma(q)
         and _suits_tma(out)
         and _can_read_keys(call)
@@ -71,19 +74,25 @@ def is_available() -> bool:
 
 def attend(call: AttentionCall, card: Card, least_queries: int = 0) -> None:
     """Sequences with fewer than `least_queries` are left out. kernels/hopper/schedule.py defines lanes and sections."""
+    spec = _choose_spec(call)
+    listed = survey.run(call, card, _grid(call), least_queries) if spec.list_lanes else None
+    if call.kv.v_dim <= MOST_V_COLUMNS:
+        _launch(call, card, spec, listed, least_queries)
+        return
+    for first in range(0, call.kv.v_dim, MOST_V_COLUMNS):
+        _launch(_with_values(call, slice(first, first + MOST_V_COLUMNS)), card, spec, listed, least_queries)
+
+
+def _launch(
+    call: AttentionCall, card: Card, spec: HopperSpec, listed: survey.Survey | None, least_queries: int
+) -> None:
     from ..kernels.hopper.kernel import attend as kernel
 
     queries = call.queries
     kv = call.kv
     outputs = call.outputs
-    spec = _choose_spec(call)
-    outer, tokens, heads, _ = queries.q.shape
-
-    tile_rows = ROWS * spec.consumers
-    if queries.is_packed:
-        slots = tokens // tile_rows + queries.batch + 2
-    else:
-        slots = ceil_div(tokens, tile_rows)
+    outer, _, heads, _ = queries.q.shape
+    slots = _slots(call, ROWS * spec.consumers)
     lanes = outer * heads
     lane_keys = max(kv.capacity, 1)
     if kv.cu_seqlens is None:
@@ -102,6 +111,7 @@ def attend(call: AttentionCall, card: Card, least_queries: int = 0) -> None:
     v, v_outer = _operand(kv.v, spec.keys, spec.v_dim, uses_tma=not spec.gather)
     out, out_outer = _operand(outputs.out, ROWS, spec.v_dim, uses_tma=spec.staged)
 
+    visibility = call.visibility if listed is None else Visibility()
     scoring = call.scoring
     outer_scale = scoring.softcap or scoring.scale
     tanh_scale = scoring.scale
@@ -128,14 +138,17 @@ def attend(call: AttentionCall, card: Card, least_queries: int = 0) -> None:
         sinks=scoring.sinks,
         alibi_slopes=scoring.alibi_slopes,
         slopes_stride=stride(scoring.alibi_slopes, 0),
-        key_ranges=call.visibility.key_ranges,
+        key_ranges=visibility.key_ranges,
+        lists=None if listed is None else listed.lists,
+        list_bits=None if listed is None else listed.bits,
+        list_width=0 if listed is None else listed.width,
         scale=outer_scale,
         tanh_scale=tanh_scale,
         lanes=lanes,
         section_lanes=section_lanes,
         slots=slots,
-        left=call.visibility.left,
-        right=call.visibility.right,
+        left=visibility.left,
+        right=visibility.right,
         least_queries=least_queries,
         **arguments.lengths(call),
         **arguments.pages(call),
@@ -146,9 +159,46 @@ def attend(call: AttentionCall, card: Card, least_queries: int = 0) -> None:
     )
 
 
+def _slots(call: AttentionCall, tile_rows: int) -> int:
+    """In a lane."""
+    queries = call.queries
+    if queries.is_packed:
+        return queries.tokens // tile_rows + queries.batch + 2
+    return ceil_div(queries.tokens, tile_rows)
+
+
+def _with_values(call: AttentionCall, columns: slice) -> AttentionCall:
+    def cut(tensor: Tensor | None) -> Any:
+        return None if tensor is None else tensor[..., columns]
+
+    kv = dataclasses.replace(call.kv, v=cut(call.kv.v), fresh_v=cut(call.kv.fresh_v))
+    outputs = dataclasses.replace(call.outputs, out=cut(call.outputs.out), carry=cut(call.outputs.carry))
+    return dataclasses.replace(call, kv=kv, outputs=outputs)
+
+
 def _varies_by_row(call: AttentionCall) -> bool:
-    """Such options cost a consumer registers, and only the portable kernel has a batch-invariant form of them."""
-    return call.visibility.key_ranges is not None or call.scoring.alibi_slopes is not None
+    """Such options cost a consumer registers."""
+    return call.visibility.key_ranges is not None or call.scoring.alibi_slopes is not None or _needs_lists(call)
+
+
+def _has_invariant_form(call: AttentionCall) -> bool:
+    return not _varies_by_row(call) and (call.queries.dim, call.kv.v_dim) in INVARIANT_HOPPER_DIMS
+
+
+def _needs_lists(call: AttentionCall) -> bool:
+    return call.visibility.mask is not None or call.visibility.tree_mask is not None
+
+
+def _can_list(call: AttentionCall) -> bool:
+    """A bit cannot hold a bias."""
+    mask = call.visibility.mask
+    has_biases = call.scoring.alibi_slopes is not None or (mask is not None and mask.is_floating_point())
+    return not has_biases and survey.fits(call, _grid(call))
+
+
+def _grid(call: AttentionCall) -> survey.Grid:
+    slots = len(call.queries.q) * _slots(call, 2 * ROWS)
+    return survey.Grid(slots, 1, 2 * ROWS, hopper_keys(call.kv.v_dim), has_bits=True)
 
 
 def _is_prefill(call: AttentionCall, card: Card) -> bool:
@@ -171,15 +221,18 @@ def _is_prefill(call: AttentionCall, card: Card) -> bool:
 
 def _choose_spec(call: AttentionCall) -> HopperSpec:
     kv = call.kv
-    qk_dim = call.queries.dim
     gather = _is_gathered(call)
+    panel_unit = 64 if gather else 32
+    qk_dim = ceil_div(call.queries.dim, panel_unit) * panel_unit
+    v_columns = min(kv.v_dim, MOST_V_COLUMNS)
+    is_listed = _needs_lists(call)
     invariant = call.tuning.batch_invariant
     has_carry = call.outputs.carry is not None
 
     consumers = 2
     if qk_dim == 64 and not (gather or has_carry or invariant or _varies_by_row(call)):
         consumers = 3  # narrow heads wait on their exponentials, which a third warpgroup hides
-    has_ranges = call.visibility.key_ranges is not None
+    has_ranges = call.visibility.key_ranges is not None and not is_listed
     if not gather:
         registers = 232 if has_ranges else 240
     elif invariant:
@@ -191,8 +244,10 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
         heads=call.queries.heads,
         group=call.group,
         qk_dim=qk_dim,
-        v_dim=kv.v_dim,
-        panel=qk_dim & -qk_dim,  # the largest power of two that divides it
+        v_dim=power_of_two(v_columns),
+        qk_columns=call.queries.dim,
+        v_columns=v_columns,
+        panel=min(qk_dim & -qk_dim, 256),  # the largest power of two that divides it, and that TMA takes
         keys=hopper_keys(kv.v_dim),
         stages=2,
         consumers=consumers,
@@ -201,8 +256,9 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
         page_size=pages.page_size(kv.k, kv.page_table),
         gather=gather,
         fresh=kv.fresh_k is not None,
-        window=call.visibility.has_window or has_ranges,
+        window=(call.visibility.has_window and not is_listed) or has_ranges,
         ranges=has_ranges,
+        list_lanes=survey.lanes(call, 1) if is_listed else 0,
         softcap=call.scoring.softcap > 0,
         alibi=call.scoring.alibi_slopes is not None,
         carry=has_carry,
@@ -214,6 +270,8 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
 def _is_gathered(call: AttentionCall) -> bool:
     """Whether keys are copied row by row. TMA needs each block of keys to lie within one page."""
     kv = call.kv
+    if _needs_lists(call):
+        return True  # a key that the mask hides may hold NaN, and must not be copied
     if kv.page_table is None:
         return False
     if call.visibility.has_window or kv.fresh_k is not None or kv.cu_seqlens is not None or kv.starts is not None:
@@ -224,7 +282,8 @@ def _is_gathered(call: AttentionCall) -> bool:
 def _can_read_keys(call: AttentionCall) -> bool:
     kv = call.kv
     if _is_gathered(call):
-        return can_gather(kv.k, kv.v, kv.fresh_k, kv.fresh_v) and 0 < kv.k.shape[0] < 2**31
+        has_one_fresh_run = kv.fresh_k is None or len(kv.fresh_k) == 1
+        return can_gather(kv.k, kv.v, kv.fresh_k, kv.fresh_v) and 0 < kv.k.shape[0] < 2**31 and has_one_fresh_run
     # Invariant blocks lie at fixed places, and TMA cannot clip one at both ends.
     is_narrow = call.tuning.batch_invariant and call.visibility.left < hopper_keys(kv.v_dim)
     return kv.fresh_k is None and not is_narrow and _suits_tma(kv.k) and _suits_tma(kv.v)

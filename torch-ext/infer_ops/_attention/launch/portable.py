@@ -20,9 +20,11 @@ from ..._runtime.card import Card
 from ..._runtime.driver import optional_view, stride, view
 from ..._runtime.kernels.specs import Constant
 from ..._runtime.sizes import ceil_div
-from ..call import UNBOUNDED, AttentionCall, Scoring, Visibility, is_prefix
+from ..call import UNBOUNDED, AttentionCall, Scoring, is_prefix
 from ..kernels.specs import Features, Part, Tiles
-from . import arguments, splits, tuning
+from . import arguments, splits, survey, tuning
+
+LEAST_SURVEYED_KEYS = 512  # with fewer, two more launches cost more than they save
 
 _OPTIONS = [field for field in dataclasses.fields(Scoring) if field.default is not dataclasses.MISSING]
 _NUMBER_NAMES = [field.name for field in _OPTIONS if field.type is float]
@@ -37,18 +39,6 @@ ScoringFlags = dataclasses.make_dataclass(
 _make_flags = functools.cache(ScoringFlags)
 _make_features: Callable[..., Features] = functools.cache(Features)
 _make_part: Callable[..., Part] = functools.cache(Part)
-
-_NO_MASK = {
-    "mask": None,
-    "mask_starts": None,
-    "mask_offsets": None,
-    "mask_sequence_stride": 0,
-    "mask_head_stride": 0,
-    "mask_query_stride": 0,
-    "mask_key_stride": 0,
-    "mask_height": 0,
-    "mask_width": 0,
-}
 
 
 def attend(call: AttentionCall, card: Card, most_queries: int = UNBOUNDED) -> None:
@@ -89,9 +79,9 @@ def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) ->
 
     q = call.queries.q
     kv = call.kv
-    visibility = call.visibility
     outputs = call.outputs
     split = splits.prepare(call, card, tiles, most_queries)
+    listed = _survey(call, card, tiles, split)
 
     byte_format = fp8.format_to_decode(kv.k.dtype, card)
     k = kv.k
@@ -120,18 +110,15 @@ def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) ->
         **split.arguments(card, always_waits=True),
         **arguments.lengths(call),
         **arguments.pages(call),
-        left=visibility.left,
-        right=visibility.right,
+        **arguments.visibility(call.visibility),
+        lists=None if listed is None else listed.lists,
+        list_width=0 if listed is None else listed.width,
         k_factor=kv.k_factor,
         v_factor=kv.v_factor,
         k_scale=kv.k_scale,
         v_scale=kv.v_scale,
         **_scoring_arguments(call.scoring),
-        boundaries=visibility.boundaries,
-        key_ranges=visibility.key_ranges,
-        tree_mask=visibility.tree_mask,
-        **_mask_arguments(visibility),
-        CACHED=_cached_part(call, tiles, byte_format),
+        CACHED=_cached_part(call, tiles, byte_format, is_listed=listed is not None),
         FRESH=_fresh_part(call, tiles),
         HAS_FRESH=kv.fresh_k is not None,
         TILES=tiles,
@@ -143,7 +130,16 @@ def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) ->
     splits.finish(call, split, card.dependent_launch)
 
 
-def _cached_part(call: AttentionCall, tiles: Tiles, byte_format: fp8.Fp8 | None) -> Part | None:
+def _survey(call: AttentionCall, card: Card, tiles: Tiles, split: splits.Splits) -> survey.Survey | None:
+    """For a long prefill under a mask."""
+    is_prefill = tiles.interior and split.plan is None and split.per_slot == 1 and call.kv.fresh_k is None
+    if call.visibility.mask is None or not is_prefill or call.kv.capacity < LEAST_SURVEYED_KEYS:
+        return None
+    grid = survey.Grid(split.slots, call.group, tiles.rows, tiles.keys, has_bits=False)
+    return survey.run(call, card, grid) if survey.fits(call, grid) else None
+
+
+def _cached_part(call: AttentionCall, tiles: Tiles, byte_format: fp8.Fp8 | None, is_listed: bool) -> Part | None:
     if call.visibility.skip_cached:
         return None
     kv = call.kv
@@ -154,6 +150,7 @@ def _cached_part(call: AttentionCall, tiles: Tiles, byte_format: fp8.Fp8 | None)
         narrow=call.queries.q.dtype == torch.bfloat16 and kv.k.element_size() == 1,
         v_in_k=tiles.qk_main == tiles.v_block == kv.v_dim and is_prefix(kv.v, kv.k),
         masked=call.visibility.mask is not None and call.visibility.mask_cached,
+        list_lanes=survey.lanes(call, call.group) if is_listed else 0,
     )
 
 
@@ -208,28 +205,3 @@ def _scoring_arguments(scoring: Scoring) -> dict[str, Any]:
     found["scale"] = scoring.scale
     found["slopes_stride"] = stride(scoring.alibi_slopes, 0)
     return found
-
-
-def _mask_arguments(visibility: Visibility) -> dict[str, Any]:
-    mask = visibility.mask
-    if mask is None:
-        return _NO_MASK
-    data = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-    if mask.dim() == 1:
-        return _NO_MASK | {
-            "mask": data,
-            "mask_starts": visibility.mask_starts,
-            "mask_offsets": visibility.mask_offsets,
-            "mask_key_stride": 1,
-            "mask_width": visibility.flat_mask_size,
-        }
-    _, _, height, width = mask.shape
-    return _NO_MASK | {
-        "mask": data,
-        "mask_sequence_stride": stride(mask, 0),
-        "mask_head_stride": stride(mask, 1),
-        "mask_query_stride": stride(mask, 2),
-        "mask_key_stride": stride(mask, 3),
-        "mask_height": UNBOUNDED if height == 1 else height,  # a size of 1 broadcasts
-        "mask_width": UNBOUNDED if width == 1 else width,
-    }

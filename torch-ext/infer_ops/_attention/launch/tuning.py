@@ -8,7 +8,8 @@ from ..._runtime.card import Card
 from ..._runtime.sizes import ceil_div, power_of_two
 from ..kernels.specs import LONG_SEGMENT, LONG_SEGMENTS_FROM, SHORT_SEGMENT, Tiles
 
-HOPPER_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
+INVARIANT_HOPPER_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
+HOPPER_DIMS = (*INVARIANT_HOPPER_DIMS, (80, 80), (96, 96), (512, 512))
 MAX_SPLITS = 256
 MIN_SPLIT_KEYS = 128
 MERGE_COST_KEYS = 256  # a merge takes about as long as a program needs for this many keys
@@ -30,7 +31,7 @@ def tile_rows(rows_per_sequence: int) -> int:
 
 
 def hopper_keys(v_dim: int) -> int:
-    return 64 if v_dim == 256 else 128
+    return min(2**14 // v_dim, 128)
 
 
 @functools.cache
@@ -126,7 +127,7 @@ def invariant_tiles(card: Card, rows: int, heads: Heads) -> Tiles:
     """Tiles whose block of keys, and whose products' rounding, do not depend on `rows`."""
     is_plain = heads.itemsize == 2 and not heads.fp8
     most_keys = 0
-    if card.arch == 90 and is_plain and not heads.masked and (heads.qk_dim, heads.v_dim) in HOPPER_DIMS:
+    if card.arch == 90 and is_plain and not heads.masked and (heads.qk_dim, heads.v_dim) in INVARIANT_HOPPER_DIMS:
         most_keys = hopper_keys(heads.v_dim)  # Hopper's kernel may take other calls of the same model
     keys = attention_tiles(card, 16, heads._replace(v_in_k=False), most_keys).keys
 

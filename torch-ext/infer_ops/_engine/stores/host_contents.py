@@ -54,7 +54,7 @@ class Contents(ABC):
         sizes = plan.choose(
             "workspace", limits.workspace, len(k), UNBOUNDED, UNBOUNDED, per_query, per_key, all_rows=True
         )
-        self.sizes = sizes._replace(expand_bytes=sizes.rows * sizes.keys * per_key)
+        self.sizes = sizes if kv_format is PLAIN else sizes._replace(expand_bytes=sizes.rows * sizes.keys * per_key)
 
     @property
     @abstractmethod

@@ -63,9 +63,12 @@ def start_values(v_ring: Ring, use: gl.tensor, acc: gl.tensor, words: gl.tensor)
 
 @jit
 def _to_logits(
-    scores: gl.tensor, operands: Operands, stop: gl.tensor, end: gl.tensor | None, first: gl.tensor, SPEC: gl.constexpr
+    scores: gl.tensor, operands: Operands, stop: gl.tensor, edge: gl.tuple | None, SPEC: gl.constexpr
 ) -> gl.tensor:
-    """Each row sees this block's keys before `end`, and under a window from `first` on. Without `end` it sees all."""
+    """Without an `edge`, each row sees the whole block.
+
+    With lists, the edge is the rows' words of bits. Otherwise it is the end of their keys in the block, and their first.
+    """
     # This is `soft_cap` without its last product. Scores are scaled late, in the fused multiply-add before the
     # exponential, and the cap takes the place of the scale there.
     if SPEC.softcap and SPEC.invariant:
@@ -80,10 +83,17 @@ def _to_logits(
     if SPEC.alibi:
         ahead = (stop - scores.shape[1] - operands.position)[:, None] + thread_bits
         scores -= operands.slope * gl.abs(ahead.to(gl.float32) + fixed_bits.to(gl.float32))
-    if end is not None:
-        visible = fixed_bits < end[:, None] - thread_bits
-        if SPEC.window:
-            visible &= fixed_bits >= first[:, None] - thread_bits
+    if edge is not None:
+        if SPEC.list_lanes:
+            word = edge[0][:, None] >> thread_bits
+            for index in gl.static_range(1, len(edge)):
+                word = gl.where(fixed_bits >= 32 * index, edge[index][:, None] >> thread_bits, word)
+            visible = (word & (1 << (fixed_bits & 31))) != 0
+        else:
+            end, first = edge
+            visible = fixed_bits < end[:, None] - thread_bits
+            if SPEC.window:
+                visible &= fixed_bits >= first[:, None] - thread_bits
         scores = gl.where(visible, scores, float("-inf"))
     return scores
 
@@ -124,13 +134,11 @@ def _total(weights: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def first_step(
-    operands: Operands, use: gl.tensor, stop: gl.tensor, end: gl.tensor, first: gl.tensor, SPEC: gl.constexpr
-) -> gl.tuple:
+def first_step(operands: Operands, use: gl.tensor, stop: gl.tensor, edge: gl.tuple, SPEC: gl.constexpr) -> gl.tuple:
     V_DIM: gl.constexpr = SPEC.v_dim
     scores = mma_wait(0, deps=[_start_scores(operands, use)])
     rings.release(operands.k_ring, use)
-    scores = _to_logits(scores, operands, stop, end, first, SPEC)
+    scores = _to_logits(scores, operands, stop, edge, SPEC)
     peak = gl.maximum(gl.max(scores, 1) * operands.scale, FLOOR)
     weights = gl.exp2(scores * operands.scale - peak[:, None])
     acc = gl.zeros([ROWS, V_DIM], gl.float32, layout(V_DIM))
@@ -152,13 +160,12 @@ def step(
     operands: Operands,
     use: gl.tensor,
     stop: gl.tensor,  # the index of the key after this block
-    end: gl.tensor | None,
-    first: gl.tensor,
+    edge: gl.tuple | None,
     SPEC: gl.constexpr,
 ) -> gl.tuple:
     """`state` is the sums, the last block's packed weights, the peak and the total. Only segments use `folded`."""
     # A release is a barrier of the warpgroup. At this width, one between the two products costs more than it gains.
-    RELEASE_LATE: gl.constexpr = SPEC.qk_dim == 128
+    RELEASE_LATE: gl.constexpr = SPEC.qk_dim <= 128 and SPEC.v_dim == 128
     acc, words, peak, total = state
     if SPEC.invariant:
         is_new = segments.is_start(stop)
@@ -170,7 +177,7 @@ def step(
     scores = mma_wait(1, deps=[qk])
     if not RELEASE_LATE:
         rings.release(operands.k_ring, use)
-    scores = _to_logits(scores, operands, stop, end, first, SPEC)
+    scores = _to_logits(scores, operands, stop, edge, SPEC)
     new_peak = gl.maximum(peak, gl.max(scores, 1) * operands.scale)
     weights = gl.exp2(scores * operands.scale - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...._runtime.kernels.specs import View
 from ..common import segments
 from ..common.softmax import LOG2_E, finish
-from . import blocks, rings, schedule, transfers
+from . import blocks, lists, rings, schedule, transfers
 from .blocks import ROWS, Operands, for_values
 from .rings import Ring
 from .schedule import Item, Work
@@ -59,22 +59,48 @@ def _sweep(
         shared_start = item.shared_start
         shared_end = item.shared_end
     stop = item.origin + last + KEYS
-    state = blocks.first_step(operands, use, stop, end, first, SPEC)
+    state = blocks.first_step(operands, use, stop, (end, first), SPEC)
     masked = gl.maximum(item.blocks - gl.maximum(shared_end, 0) // KEYS, 1)
     for block in range(1, masked):
         back = block * KEYS
-        state, folded = blocks.step(state, folded, operands, use + block, stop - back, end + back, first + back, SPEC)
+        state, folded = blocks.step(state, folded, operands, use + block, stop - back, (end + back, first + back), SPEC)
     plain = item.blocks  # counted from the last, the blocks `masked .. plain - 1` need no mask
     if SPEC.window:
         plain = gl.maximum(plain - gl.cdiv(gl.maximum(shared_start, 0), KEYS), masked)
     for later in range(use + masked, use + plain):
-        state, folded = blocks.step(state, folded, operands, later, stop - (later - use) * KEYS, None, first, SPEC)
+        state, folded = blocks.step(state, folded, operands, later, stop - (later - use) * KEYS, None, SPEC)
     if SPEC.window:
         for block in range(plain, item.blocks):
             back = block * KEYS
             later = use + block
-            state, folded = blocks.step(state, folded, operands, later, stop - back, end + back, first + back, SPEC)
+            state, folded = blocks.step(state, folded, operands, later, stop - back, (end + back, first + back), SPEC)
     return state, folded
+
+
+@jit
+def _sweep_listed(
+    work: Work, operands: Operands, folded: gl.tuple, item: Item, row: gl.tensor, use: gl.tensor, SPEC: gl.constexpr
+) -> gl.tuple:
+    """The same for the blocks that a survey has listed. Their places matter only to ALiBi, which takes no lists."""
+    KEYS: gl.constexpr = SPEC.keys
+    words = lists.row_words(work, item.tile, lists.block_at(work, item.tile, 0, item.listed), row, KEYS)
+    block = lists.block_at(work, item.tile, 1, item.partial)
+    state = blocks.first_step(operands, use, use, words, SPEC)
+    for step in range(1, item.partial):
+        words = lists.row_words(work, item.tile, block, row, KEYS)
+        block = lists.block_at(work, item.tile, step + 1, item.partial)
+        state, folded = blocks.step(state, folded, operands, use + step, use, words, SPEC)
+    for later in range(use + gl.maximum(item.partial, 1), use + item.blocks):
+        state, folded = blocks.step(state, folded, operands, later, use, None, SPEC)
+    return state, folded
+
+
+@jit
+def _in_columns(rows: gl.tensor, acc: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """A mask for some rows, without the columns that pad them."""
+    if SPEC.v_columns < SPEC.v_dim:
+        rows = rows & (gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout)) < SPEC.v_columns)[None, :]
+    return rows
 
 
 @jit
@@ -128,7 +154,10 @@ def consume(
             q_stage = rings.acquire(q_ring, q_use)
             operands = Operands(q_ring, q_stage, k_ring, v_ring, extras.scale, extras.tanh_scale, slope, position)
             folded = _start_fold(extras, item, row, SPEC)
-            state, folded = _sweep(work, operands, folded, item, row, use, PART * ROWS, SPEC)
+            if SPEC.list_lanes:
+                state, folded = _sweep_listed(work, operands, folded, item, row, use, SPEC)
+            else:
+                state, folded = _sweep(work, operands, folded, item, row, use, PART * ROWS, SPEC)
             acc, words, peak, total = state
             rings.release(q_ring, q_use)
             q_use = q_use + SPEC.consumers
@@ -144,7 +173,7 @@ def consume(
                 final_peak, total, decay, _ = segments.shares(peak, total, sink_peak, sink_total)
             if SPEC.carry:
                 is_carried = for_values(carried_lse, acc) != float("-inf")
-                carried = gl.load(_addresses(carry, item, token, acc), is_carried, 0.0)
+                carried = gl.load(_addresses(carry, item, token, acc), _in_columns(is_carried, acc, SPEC), 0.0)
                 final_peak, total, carry_decay, carried_weight = segments.shares(
                     final_peak, total, carried_lse * LOG2_E, 1.0
                 )
@@ -166,5 +195,6 @@ def consume(
                 narrow = result.to(operand.dtype)
                 transfers.write(out.buffers.index(PART), narrow, out.tensor, item.q_outer, item.head, first, item.q_end)
             else:
-                gl.store(_addresses(out, item, token, acc), result, for_values(token, acc) < item.q_end)
+                is_stored = _in_columns(for_values(token, acc) < item.q_end, acc, SPEC)
+                gl.store(_addresses(out, item, token, acc), result, is_stored)
     tma_store_wait(0)

@@ -28,6 +28,7 @@ _INTEGERS = [
     "right",
     "least_queries",
     "slopes_stride",
+    "list_width",
 ]
 _POINTERS = [
     "page_table",
@@ -65,6 +66,9 @@ def attend(
     alibi_slopes: gl.tensor | None,
     slopes_stride: gl.tensor,
     key_ranges: gl.tensor | None,
+    lists: gl.tensor | None,  # see survey.py
+    list_bits: gl.tensor | None,
+    list_width: gl.tensor,
     scale: gl.tensor,  # positive; under a soft cap it is the cap, and follows the tanh
     tanh_scale: gl.tensor,  # the scale over the cap, or if invariant, the scale itself
     lanes: gl.tensor,
@@ -102,6 +106,9 @@ def attend(
         kv_starts=kv_starts,
         kv_lens=kv_lens,
         key_ranges=key_ranges,
+        lists=lists,
+        list_bits=list_bits,
+        list_width=list_width,
     )
     q_ring = rings.make(rings.allocate(q.dtype, CONSUMERS * PANELS, ROWS, SPEC.panel), CONSUMERS, 1, 1)
     k_ring = rings.make(rings.allocate(q.dtype, STAGES * PANELS, SPEC.keys, SPEC.panel), STAGES, WRITERS, CONSUMERS)

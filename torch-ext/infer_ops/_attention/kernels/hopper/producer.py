@@ -55,7 +55,10 @@ def produce(
     for turn in range(schedule.rounds(work)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
-            if SPEC.gather:
+            if SPEC.list_lanes:
+                _load_queries(q_ring, q_use, q, item)
+                gather.sweep_listed(work, k_ring, v_ring, use, k, v, fresh_k, fresh_v, pages, item, SPEC)
+            elif SPEC.gather:
                 _load_queries(q_ring, q_use, q, item)
                 # Blocks with fresh keys have a loop of their own, which keeps the other one short.
                 mixed = 0

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...._kv.kernels.sequences import find_keys, find_queries
 from ..common import reach
+from . import lists
 from .versions import gl, jit
 
 
@@ -27,6 +28,9 @@ class Work(NamedTuple):
     kv_starts: Any
     kv_lens: Any
     key_ranges: Any
+    lists: Any
+    list_bits: Any
+    list_width: Any
 
 
 class Item(NamedTuple):
@@ -50,6 +54,9 @@ class Item(NamedTuple):
     shared_start: Any  # with ranges, every row sees the keys from here on
     shared_end: Any  # and before this
     blocks: Any  # at least 1, so that rows without keys are written like any others
+    tile: Any  # with lists, the number of its own
+    partial: Any  # how many of its first blocks need their bits
+    listed: Any  # `blocks`, or 0
     is_real: Any  # False for the rows outside every sequence
 
 
@@ -130,6 +137,13 @@ def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
     if SPEC.invariant or (SPEC.ranges and SPEC.page_size and not SPEC.gather):
         low = first_seen & -SPEC.keys  # rounded down to a whole block
     blocks = gl.maximum((keys - low + SPEC.keys - 1) // SPEC.keys, 1)
+    list_tile = blocks
+    partial = blocks
+    listed = blocks
+    if SPEC.list_lanes:
+        list_tile = (q_outer * work.slots + slot) * SPEC.list_lanes + lane % SPEC.list_lanes
+        partial, listed = lists.counts(work, list_tile)
+        blocks = gl.maximum(listed, 1)
     kv_outer = sequence if work.cu_seqlens_k is None else sequence * 0
     return Item(
         head=lane % SPEC.heads,
@@ -150,5 +164,8 @@ def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
         shared_start=shared_start - low,
         shared_end=gl.minimum(shared_end, keys) - low,
         blocks=blocks,
+        tile=list_tile,
+        partial=partial,
+        listed=listed,
         is_real=is_real,
     )

@@ -5,13 +5,13 @@ import triton.language as tl
 
 from ...._kv.kernels import sequences
 from ...._kv.kernels.pages import Source, load_rows, row_starts
-from ...._runtime.kernels.bits import depth
 from ...._runtime.kernels.specs import View
 from .. import balance
-from ..common import reach, segments, softmax
-from ..common.logits import MAX_TREE_TOKENS, Rows, Rules
+from ..common import rows as tile_rows
+from ..common import segments, softmax
+from ..common.logits import Rows, Rules
 from ..common.softmax import LOG2_E, State
-from .sweep import Queries, narrowed, sweep
+from .sweep import LIST_HEADER, Queries, narrowed, sweep, sweep_listed
 
 # What changes from call to call stays outside the records: Triton would compile a variant for its value there.
 _INTEGERS = [
@@ -31,6 +31,7 @@ _INTEGERS = [
     "mask_key_stride",
     "mask_height",
     "mask_width",
+    "list_width",
 ]
 _POINTERS = [
     "lse",
@@ -117,6 +118,8 @@ def attend(
     mask_key_stride: tl.tensor,
     mask_height: tl.tensor,
     mask_width: tl.tensor,  # of a flat mask, its number of elements
+    lists: tl.tensor | None,  # see survey.py
+    list_width: tl.tensor,
     CACHED: tl.constexpr,  # a Part, or None to skip it
     FRESH: tl.constexpr,
     HAS_FRESH: tl.constexpr,
@@ -163,32 +166,15 @@ def attend(
         q_rest = load_rows(q_rows, valid, TILES.qk_main, TILES.qk_rest, FEATURES.qk_dim, False, None, DTYPE)
 
     # Between them the rows see the keys low .. high - 1, and each sees shared_low .. shared_high - 1.
-    first_position = prefix + tile * ROWS // GROUP
-    last_position = prefix + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, q_count - 1)
-    low = reach.first_key(first_position, left)
-    high = reach.last_key(last_position, right, boundaries, sequence) + 1
-    shared_low = reach.first_key(last_position, left)
-    shared_high = reach.last_key(first_position, right, boundaries, sequence) + 1
-    position = prefix + token
-    ancestors = token  # never read without a tree
-    tree = tree_mask
-    tree_start = prefix + q_count
-    if FEATURES.tree:
-        # A sequence with more queries than a word has bits is plainly causal.
-        has_tree = q_count <= MAX_TREE_TOKENS
-        tree = tree_mask + q_outer * tokens + q_start
-        ancestors = tl.load(tree + token, valid & has_tree, 1)
-        position = tl.where(has_tree, prefix + depth(ancestors), position)
-        tree_start = tl.where(has_tree, prefix, tree_start)
-        low = tl.where(has_tree, reach.first_key(prefix, left), low)
-        shared_high = tl.minimum(shared_high, tree_start)
-    last = reach.last_key(prefix + token, right, boundaries, sequence)
-    first = reach.first_key(position, left)
-    if key_ranges is not None:
-        own_ranges = key_ranges + 2 * (q_outer * tokens + q_start + token)
-        first = tl.maximum(first, reach.clamp(tl.load(own_ranges, valid, 0)))
-        last = tl.minimum(last, reach.clamp(tl.load(own_ranges + 1, valid, 0)) - 1)
-        low, high, shared_low, shared_high = reach.bounds(first, last + 1, valid)
+    first_query = q_outer * tokens + q_start
+    tree = None if tree_mask is None else tree_mask + first_query
+    own_ranges = None if key_ranges is None else key_ranges + 2 * first_query
+    tile_tokens = (tile * ROWS // GROUP, (tile * ROWS + ROWS - 1) // GROUP)
+    bounds, by_row, tree_start = tile_rows.find_reach(
+        sequence, prefix, q_count, tile_tokens, token, left, right, boundaries, own_ranges, tree
+    )
+    low, high, shared_low, shared_high = bounds
+    position, first, last, ancestors = by_row
     if CACHED is None:
         low = tl.maximum(low, cached)
     else:
@@ -210,15 +196,11 @@ def attend(
     if FEATURES.scoring.alibi_slopes:
         slope = tl.load(alibi_slopes + sequence * slopes_stride + head).to(tl.float32) * LOG2_E
     if FEATURES.flat_mask:
-        offset = 0 if mask_offsets is None else tl.load(mask_offsets + sequence).to(tl.int64)
-        mask_start = token.to(tl.int64) * (offset + prefix + q_count) + offset
-        if mask_starts is not None:
-            mask_start += tl.load(mask_starts + sequence)
-        mask_keys = tl.where(mask_start >= 0, mask_width - mask_start, 0)
+        keys = prefix + q_count
+        mask_start, mask_keys = tile_rows.in_flat_mask(sequence, token, keys, mask_starts, mask_offsets, mask_width)
     elif mask is not None:
-        mask_start = sequence.to(tl.int64) * mask_sequence_stride + head.to(tl.int64) * mask_head_stride
-        mask_start += token.to(tl.int64) * mask_query_stride
-        mask_keys = tl.where(token < mask_height, mask_width, 0)
+        strides = (mask_sequence_stride, mask_head_stride, mask_query_stride)
+        mask_start, mask_keys = tile_rows.in_dense_mask(sequence, head, token, strides, mask_height, mask_width)
     rows = Rows(valid, token, position, first, last, temperature, slope, ancestors, mask_start, mask_keys)
     rules = Rules(numbers, numbers.softcap * LOG2_E, tree, tree_start, mask, mask_key_stride)
 
@@ -253,9 +235,16 @@ def attend(
                 state = segments.fold(state, State(acc, peak, total))
         else:
             stop = tl.minimum(high, cached)
-            acc, peak, total = sweep(
-                state, queries, k, v, source, rows, rules, low, stop, shared, CACHED, TILES, FEATURES
-            )
+            if lists is None:
+                acc, peak, total = sweep(
+                    state, queries, k, v, source, rows, rules, low, stop, shared, CACHED, TILES, FEATURES
+                )
+            else:
+                LANES: tl.constexpr = CACHED.list_lanes
+                own_list = lists + (slot * LANES + kv_head % LANES).to(tl.int64) * (LIST_HEADER + list_width)
+                acc, peak, total = sweep_listed(
+                    state, queries, k, v, source, rows, rules, stop, own_list, CACHED, TILES, FEATURES
+                )
             acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
             state = State(acc, peak, total)
     if FRESH is not None:

@@ -7,9 +7,12 @@ import triton.language as tl
 
 from ...._kv.kernels.pages import Source, load_rows, locate, row_starts
 from ...._runtime.kernels.specs import View
+from .. import specs
 from ..common import logits, softmax
 from ..common.logits import Rows, Rules
 from ..common.softmax import State
+
+LIST_HEADER = tl.constexpr(specs.LIST_HEADER)
 
 
 class Queries(NamedTuple):
@@ -127,4 +130,31 @@ def sweep(
         for block in tl.range(blocks, num_stages=STAGES):
             start = low + block * KEYS
             state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
+    return state
+
+
+@triton.jit
+def sweep_listed(
+    state: State,
+    queries: Queries,
+    k: View,
+    v: View,
+    source: Source,
+    rows: Rows,
+    rules: Rules,
+    high: tl.tensor,
+    own_list: tl.tensor,
+    PART: tl.constexpr,
+    TILES: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> State:
+    """Visits the blocks that a survey has listed, and masks only the partial ones."""
+    STAGES: tl.constexpr = 1 + TILES.lookahead * (3 if PART.page_size > 0 else 2)
+    partial = tl.load(own_list)
+    for entry in tl.range(partial, tl.load(own_list + 1), num_stages=STAGES):
+        start = tl.load(own_list + LIST_HEADER + entry) * PART.keys
+        state = _step(state, queries, k, v, source, rows, rules, start, start, high, False, PART, TILES, FEATURES)
+    for entry in tl.range(partial, num_stages=STAGES):
+        start = tl.load(own_list + LIST_HEADER + entry) * PART.keys
+        state = _step(state, queries, k, v, source, rows, rules, start, start, high, True, PART, TILES, FEATURES)
     return state
