@@ -137,17 +137,16 @@ def main() -> None:
     ops = kernels.get_local_kernel(ROOT / "build")
     has_gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if has_gpu else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(
-        args.folder or MODEL, dtype=dtype, attn_implementation=ops.hf.register()
-    )
+    source = args.folder or MODEL
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation=ops.hf.register())
     model = model.to("cuda" if has_gpu else "cpu")
-    tokenizer = AutoTokenizer.from_pretrained(args.folder or MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(source)
     with torch.no_grad():
         tables = [table(ops, model, examples(tokenizer, context, args.passages), context) for context in args.contexts]
     place = f"bf16 on {torch.cuda.get_device_name()}" if has_gpu else "fp32 on the CPU"
     heading = (
-        f"# Quality in each KV format\n\n`python -m benchmarks.quality_formats` after `make build`: {MODEL} in {place}, "
-        f"on {args.passages} passages of the Python {platform.python_version()} language reference.\n"
+        f"# Quality in each KV format\n\n`python -m benchmarks.quality_formats` after `make build`: {MODEL} "
+        f"in {place}, on {args.passages} passages of the Python {platform.python_version()} language reference.\n"
     )
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "quality_formats.md").write_text("\n".join([heading, *tables, METHOD]), encoding="utf-8")

@@ -98,6 +98,8 @@ def test_fresh_keys_reach_both_of_hoppers_kernels(core, route, kind):
 def test_a_4_bit_cache_reaches_its_own_kernel_or_is_expanded(core, route, arch):
     call = plain_call(core, "prefill")
     call.kv.sealed = call.kv.open_table = INDEX
+    assert route(call, arch) == "expand"
+    call.queries.q = call.queries.q[:, :64]
     assert route(call, arch) == "int4"
     call.scoring.xai_length = 9
     with pytest.raises(NotImplementedError, match="no attention kernel"):

@@ -23,7 +23,7 @@ def surveys(ops, device, monkeypatch):
 
 @pytest.mark.parametrize("layout, heads, is_additive", [("packed", 1, False), ("paged", 2, True)])
 def test_results_under_a_surveyed_mask(ops, device, surveys, layout, heads, is_additive):
-    batch = Batch(device, [(150, 530), (0, 9), (70, 60)], (2, 1))
+    batch = Batch(device, [(140, 530), (0, 9), (60, 50)], (heads, 1))
     mask, each, spoiled = batch.mask_in_blocks(heads)
     if is_additive:
         bias = batch.randn(*mask.shape) * (torch.arange(530, device=device) > 300)

@@ -67,7 +67,7 @@ def _to_logits(
 ) -> gl.tensor:
     """Without an `edge`, each row sees the whole block.
 
-    With lists, the edge is the rows' words of bits. Otherwise it is the end of their keys in the block, and their first.
+    With lists, the edge is the rows' words of bits. Otherwise it is where their keys end in the block, and start.
     """
     # This is `soft_cap` without its last product. Scores are scaled late, in the fused multiply-add before the
     # exponential, and the cap takes the place of the scale there.
