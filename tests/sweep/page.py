@@ -72,7 +72,7 @@ Every model runs in transformers' own loop. Where its first column says yes, `hf
 | own mask | Is not causal, or builds or edits its attention mask itself | Use `hf.register()` |
 | own positions | Does not take its positions from `position_ids` | Use `hf.register()` |
 | position bias | Adds a bias to each pair of positions, as T5 and ALiBi do | Use sdpa or eager |
-| recurrent state | Has recurrent layers whose state this feature cannot hold | Use a cache with `hf.generate`, if one works |
+| recurrent state | Has recurrent layers whose state this feature cannot hold | Use a cache in `hf.generate` |
 | repeated layers | Attends more than once in a layer, or runs a layer more than once | Use a cache that works |
 | shared keys | Has layers that read another layer's keys and values | Use `hf.CompressedCache` with `hf.generate` |
 | chunked attention | Attends within fixed chunks of the text | Use `hf.CompressedCache` with `hf.generate` |
