@@ -36,7 +36,7 @@ bench: $(ENV) build
 	$(PY) -m benchmarks.run $(ARGS)
 
 test: $(ENV)
-	$(PY) -m pytest -n $(WORKERS) -m "not compile_matrix and not sweep" $(ARGS)
+	$(PY) -m pytest -n $(WORKERS) --dist worksteal -m "not compile_matrix and not sweep" $(ARGS)
 
 # Every model type in transformers, against eager attention.
 test-sweep: $(ENV)

@@ -58,8 +58,8 @@ class Pages:
         ops.write_kv(self.new_k, self.new_v, self.k, self.v, self.slots[:, cached:])
 
     def check(self, out: torch.Tensor) -> None:
-        tensors = (each.flatten(0, 1) for each in (self.q, self.k, self.v))
-        check_rows(out, *tensors, slots=list(self.slots), query_counts=[self.shape.new] * self.shape.rows)
+        q, k, v = (each.flatten(0, 1) for each in (self.q, self.k, self.v))
+        check_rows(out, q, k, v, slots=list(self.slots), query_counts=[self.shape.new] * self.shape.rows)
 
     def plain(self, ops: Any, dtype: torch.dtype = torch.bfloat16) -> Call:
         k = self.k.to(dtype)

@@ -53,6 +53,8 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
     elif rows <= 32:
         # Few rows wait on memory. Several small programs on a core hide that better than one with a deep pipeline.
         keys = 4 * rows
+        if qk_dim == v_dim == 64 and not (fp8 or masked):
+            keys = 128  # as many bytes as wider heads have in a block
         lookahead = 2 if fp8 else 1
     keys = most_keys or keys
     if 90 <= card.arch < 120 and rows >= 64 and min(qk_main, qk_rest or 64, v_block) < 64:
@@ -88,7 +90,7 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
             break
     warps = 8 if rows * v_block > 8192 or (v_block > 256 and keys > 32) else 4
     # Four of the smallest programs fit a core's shared memory, and must then fit its registers too.
-    is_small = card.arch and itemsize == 2 and rows == 16 and keys <= 64 and width <= 256 and not masked
+    is_small = card.arch and itemsize == 2 and rows == 16 and keys * width <= 2**14 and width <= 256 and not masked
     return Tiles(
         rows=rows,
         keys=keys,
