@@ -8,7 +8,8 @@ from ..._runtime.card import Card
 from ..._runtime.sizes import ceil_div, power_of_two
 from ..kernels.specs import LONG_SEGMENT, LONG_SEGMENTS_FROM, SHORT_SEGMENT, Tiles
 
-HOPPER_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
+INVARIANT_HOPPER_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
+HOPPER_DIMS = (*INVARIANT_HOPPER_DIMS, (80, 80), (96, 96), (512, 512))
 MAX_SPLITS = 256
 MIN_SPLIT_KEYS = 128
 MERGE_COST_KEYS = 256  # a merge takes about as long as a program needs for this many keys
@@ -30,7 +31,7 @@ def tile_rows(rows_per_sequence: int) -> int:
 
 
 def hopper_keys(v_dim: int) -> int:
-    return 64 if v_dim == 256 else 128
+    return min(2**14 // v_dim, 128)
 
 
 @functools.cache
@@ -52,6 +53,8 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
     elif rows <= 32:
         # Few rows wait on memory. Several small programs on a core hide that better than one with a deep pipeline.
         keys = 4 * rows
+        if qk_dim == v_dim == 64 and not (fp8 or masked):
+            keys = 128  # as many bytes as wider heads have in a block
         lookahead = 2 if fp8 else 1
     keys = most_keys or keys
     if 90 <= card.arch < 120 and rows >= 64 and min(qk_main, qk_rest or 64, v_block) < 64:
@@ -87,7 +90,7 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
             break
     warps = 8 if rows * v_block > 8192 or (v_block > 256 and keys > 32) else 4
     # Four of the smallest programs fit a core's shared memory, and must then fit its registers too.
-    is_small = card.arch and itemsize == 2 and rows == 16 and keys <= 64 and width <= 256 and not masked
+    is_small = card.arch and itemsize == 2 and rows == 16 and keys * width <= 2**14 and width <= 256 and not masked
     return Tiles(
         rows=rows,
         keys=keys,
@@ -126,7 +129,7 @@ def invariant_tiles(card: Card, rows: int, heads: Heads) -> Tiles:
     """Tiles whose block of keys, and whose products' rounding, do not depend on `rows`."""
     is_plain = heads.itemsize == 2 and not heads.fp8
     most_keys = 0
-    if card.arch == 90 and is_plain and not heads.masked and (heads.qk_dim, heads.v_dim) in HOPPER_DIMS:
+    if card.arch == 90 and is_plain and not heads.masked and (heads.qk_dim, heads.v_dim) in INVARIANT_HOPPER_DIMS:
         most_keys = hopper_keys(heads.v_dim)  # Hopper's kernel may take other calls of the same model
     keys = attention_tiles(card, 16, heads._replace(v_in_k=False), most_keys).keys
 
