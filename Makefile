@@ -6,6 +6,8 @@ OLDEST_TORCH := 2.10.0
 NEWEST_TRITON := 3.9.0
 BUILDER_VERSION := 0.16.2
 ACTIONLINT_VERSION := 1.7.12
+ORIGINAL_WHEELS := flashinfer-python==0.7.8 sglang==1.0.1 vllm==0.36.0
+ORIGINAL_FLASH_ATTN := flash-attn==2.8.3.post2
 
 # `make test PY=python3` uses an environment that you already have, and installs nothing into it.
 PY := .venv/bin/python
@@ -16,13 +18,14 @@ BUILDER ?= $(BUILDER_DIR)/bin/kernel-builder
 ACTIONLINT_DIR := $(CACHE)/actionlint-$(ACTIONLINT_VERSION)
 ACTIONLINT ?= $(ACTIONLINT_DIR)/bin/actionlint
 OLDEST_DIR := $(CACHE)/python-$(OLDEST_PYTHON)-torch-$(OLDEST_TORCH)
+ORIGINALS_DIR := $(CACHE)/originals-$(firstword $(shell echo $(ORIGINAL_WHEELS) $(ORIGINAL_FLASH_ATTN) | cksum))
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.toml)=$(CURDIR)/build"
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
 .PHONY: build venv demo bench test test-sweep models-page test-compile test-kernels-ci test-oldest lint api
-.PHONY: check-builder check-flake check-workflows publish install-builder install-other-versions
+.PHONY: test-originals check-builder check-flake check-workflows publish install-builder install-other-versions
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
 	$(BUILD_PY) tools/build.py
@@ -67,6 +70,10 @@ test-kernels-ci: $(ENV) build
 test-oldest: $(OLDEST_DIR)/.installed
 	$(MAKE) test PY="$(OLDEST_DIR)/bin/python"
 	rm -rf "$(OLDEST_DIR)"
+
+# The drop-ins' signatures, against those of the libraries that they stand in for.
+test-originals: $(ENV) $(ORIGINALS_DIR)
+	INFER_OPS_ORIGINALS="$(ORIGINALS_DIR)" $(PY) -m pytest tests/compat/test_signatures.py $(ARGS)
 
 lint: $(ENV)
 	$(PY) -m ruff check .
@@ -114,6 +121,16 @@ $(OLDEST_DIR)/.installed: requirements-dev.txt
 $(TRITON_DIR): | $(ENV)
 	rm -rf "$@.partial"
 	$(PY) -m pip install --no-deps --target "$@.partial" triton==$(NEWEST_TRITON)
+	mv "$@.partial" "$@"
+
+# Archives, which are read and never installed. pip runs flash-attn's setup.py to learn its version, and that needs `wheel`.
+$(ORIGINALS_DIR): | $(ENV)
+	rm -rf "$@.partial"
+	$(PY) -m pip download --quiet --no-deps --dest "$@.partial" --only-binary :all: --python-version 3.11 \
+	--platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64 $(ORIGINAL_WHEELS)
+	$(PY) -m pip install --quiet --no-deps --target "$@.partial/tools" wheel
+	PYTHONPATH="$@.partial/tools" FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE \
+	$(PY) -m pip download --quiet --no-deps --dest "$@.partial" --no-build-isolation $(ORIGINAL_FLASH_ATTN)
 	mv "$@.partial" "$@"
 
 # Unoptimised, since compiling it takes minutes and running it milliseconds.

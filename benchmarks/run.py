@@ -14,7 +14,7 @@ import kernels
 import torch
 
 from . import compare, compression, offload, padding, report, sampling, timing
-from .attention import formats, host_time, invariance, masks, merge, paged, prefill, warmup
+from .attention import formats, host_time, invariance, masks, merge, paged, prefill, warmup, wrappers
 from .generate import families, first_call, long_context, many, reuse, steps, windows
 from .generate.peers import Peers
 
@@ -44,6 +44,7 @@ PAGES: dict[str, Callable[[Any], str]] = {
     "compressed_cache": compression.compressed_cache,
     "batch_invariant": invariance.batch_invariant,
     "host_time": host_time.host_time,
+    "wrappers": wrappers.wrappers,
     "warmup": warmup.warmup,
     "generate_first_call": first_call.first_call,
 }

@@ -32,8 +32,8 @@ SOURCES = {
     "vllm_flash_attn": ("vllm", ["vllm/vllm_flash_attn/flash_attn_interface.py"]),
     "sglang": ("sglang", [SGLANG + "extend_attention.py", SGLANG + "decode_attention.py"]),
 }
-# In the originals these are assigned, and have no signature in the text.
-ASSIGNED = {"index_first_axis", "single_prefill_with_kv_cache_return_lse"}
+# In the originals these are assigned or imported, and have no signature in the text.
+ASSIGNED = {"has_flashinfer_jit_cache", "index_first_axis", "single_prefill_with_kv_cache_return_lse"}
 # They compile or choose the original's own kernels.
 MISSING_METHODS = {"prewarm_paged_kv_stride_variant", "resolved_backend", "use_tensor_cores"}
 # vLLM calls these by keyword. Its scheduler lacks an argument in the middle of FlashAttention-3's.

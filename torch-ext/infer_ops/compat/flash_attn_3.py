@@ -224,7 +224,15 @@ def flash_attn_with_kvcache(
         **newer,
     )
     rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
-    layout = cache_seqlens, cache_batch_idx, cache_leftpad, None, page_table, cu_seqlens_q, cu_seqlens_k_new
+    layout: tuple[Any, ...] = (
+        cache_seqlens,
+        cache_batch_idx,
+        cache_leftpad,
+        None,
+        page_table,
+        cu_seqlens_q,
+        cu_seqlens_k_new,
+    )
     result = calls.heads_first(cache.attend(q, k_cache, v_cache, k, v, *rotary, *layout, *given))
     if isinstance(result, Tensor):
         return result

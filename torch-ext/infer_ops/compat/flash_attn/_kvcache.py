@@ -143,5 +143,13 @@ def flash_attn_with_kvcache(
     )
     given = options.with_splits(given, num_splits)
     rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
-    layout = cache_seqlens, cache_batch_idx, cache_leftpad, block_table, page_table, cu_seqlens_q, cu_seqlens_k_new
+    layout: tuple[Any, ...] = (
+        cache_seqlens,
+        cache_batch_idx,
+        cache_leftpad,
+        block_table,
+        page_table,
+        cu_seqlens_q,
+        cu_seqlens_k_new,
+    )
     return calls.heads_first(cache.attend(q, k_cache, v_cache, k, v, *rotary, *layout, *given))

@@ -104,7 +104,7 @@ def run(
         check.shape("lse", lse, rows if lse_layout == "NH" else rows[::-1], f"q's tokens and heads, as {lse_layout}")
         check.writable("lse", lse)
 
-    scales = q_scale, k_scale, v_scale, *(head_scales or (None, None, None))
+    scales: tuple[Any, ...] = q_scale, k_scale, v_scale, *(head_scales or (None, None, None))
     result = _attend(q, k, v, *scales, sinks, out, return_lse or lse is not None, *plan)
     if isinstance(result, Tensor):
         return result

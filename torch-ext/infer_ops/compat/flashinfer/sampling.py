@@ -9,7 +9,7 @@ Args:
     top_k_max: a bound on `top_k` for the original's fast path. Like `deterministic`, it changes nothing.
 """
 
-from typing import Any
+from typing import Literal, overload
 
 import torch
 from torch import Generator, Tensor
@@ -81,6 +81,40 @@ top_k_renorm_prob = top_k_renorm_probs
 top_p_renorm_prob = top_p_renorm_probs
 
 
+@overload
+def sampling_from_logits(
+    logits: Tensor,
+    indices: Tensor | None = ...,
+    deterministic: bool = ...,
+    generator: Generator | None = ...,
+    check_nan: bool = ...,
+    seed: Seed = ...,
+    offset: Seed = ...,
+    *,
+    batch_invariant: bool = ...,
+    temperature: Tensor | float | None = ...,
+    return_logprob: Literal[False] = ...,
+    out: Tensor | None = ...,
+    logprob_out: None = ...,
+) -> Tensor: ...
+@overload
+def sampling_from_logits(
+    logits: Tensor,
+    indices: Tensor | None = ...,
+    deterministic: bool = ...,
+    generator: Generator | None = ...,
+    check_nan: bool = ...,
+    seed: Seed = ...,
+    offset: Seed = ...,
+    *,
+    batch_invariant: bool = ...,
+    temperature: Tensor | float | None = ...,
+    return_logprob: bool = ...,
+    out: Tensor | None = ...,
+    logprob_out: Tensor | None = ...,
+) -> Tensor | tuple[Tensor, ...]: ...
+
+
 def sampling_from_logits(
     logits: Tensor,
     indices: Tensor | None = None,
@@ -95,7 +129,7 @@ def sampling_from_logits(
     return_logprob: bool = False,
     out: Tensor | None = None,
     logprob_out: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """`top_k_top_p_sampling_from_logits` without the filters."""
     return top_k_top_p_sampling_from_logits(
         logits,
@@ -112,6 +146,52 @@ def sampling_from_logits(
         out=out,
         logprob_out=logprob_out,
     )
+
+
+@overload
+def top_k_top_p_sampling_from_logits(
+    logits: Tensor,
+    top_k: Tensor | int,
+    top_p: Tensor | float,
+    indices: Tensor | None = ...,
+    filter_apply_order: str = ...,
+    deterministic: bool = ...,
+    generator: Generator | None = ...,
+    check_nan: bool = ...,
+    seed: Seed = ...,
+    offset: Seed = ...,
+    top_k_max: int | None = ...,
+    *,
+    batch_invariant: bool = ...,
+    temperature: Tensor | float | None = ...,
+    return_logprob: Literal[False] = ...,
+    return_kept_logprob: Literal[False] = ...,
+    out: Tensor | None = ...,
+    logprob_out: None = ...,
+    kept_logprob_out: None = ...,
+) -> Tensor: ...
+@overload
+def top_k_top_p_sampling_from_logits(
+    logits: Tensor,
+    top_k: Tensor | int,
+    top_p: Tensor | float,
+    indices: Tensor | None = ...,
+    filter_apply_order: str = ...,
+    deterministic: bool = ...,
+    generator: Generator | None = ...,
+    check_nan: bool = ...,
+    seed: Seed = ...,
+    offset: Seed = ...,
+    top_k_max: int | None = ...,
+    *,
+    batch_invariant: bool = ...,
+    temperature: Tensor | float | None = ...,
+    return_logprob: bool = ...,
+    return_kept_logprob: bool = ...,
+    out: Tensor | None = ...,
+    logprob_out: Tensor | None = ...,
+    kept_logprob_out: Tensor | None = ...,
+) -> Tensor | tuple[Tensor, ...]: ...
 
 
 def top_k_top_p_sampling_from_logits(
@@ -134,7 +214,7 @@ def top_k_top_p_sampling_from_logits(
     out: Tensor | None = None,
     logprob_out: Tensor | None = None,
     kept_logprob_out: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """Returns the tokens, or a tuple of them and the fp32 logprobs that are asked for, by a flag or by a buffer.
 
     Args:
