@@ -64,6 +64,14 @@ def test_the_device_chooses_the_back_end(ops, device):
     assert ran == ["launch" if runtime(ops, "dispatch").uses_triton(x) else "eager"]
 
 
+@pytest.mark.parametrize("device", ["interpreter"], indirect=True)
+def test_the_interpreter_can_be_left_to_other_packages(ops, device, monkeypatch):
+    uses_triton = runtime(ops, "dispatch").uses_triton
+    assert uses_triton(torch.ones(1))
+    monkeypatch.setenv("INFER_OPS_INTERPRET", "0")
+    assert not uses_triton(torch.ones(1))
+
+
 def test_a_misspelt_field_is_named(ops):
     with pytest.raises(ValueError, match="Scale has no field options.out"):
         declare(ops, writes=("options.out",))

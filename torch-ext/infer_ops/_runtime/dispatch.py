@@ -16,10 +16,15 @@ _ON = private.encode_for_environment("1")
 
 def uses_triton(tensor: Tensor) -> bool:
     """Whether the kernels serve this tensor. The PyTorch back end serves all others."""
-    if tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"):
+    if tensor.is_cuda or (tensor.is_cpu and _is_interpreting()):
         _require_triton()
         return True
     return False
+
+
+def _is_interpreting() -> bool:
+    """Triton's variable serves the whole process, which may want the interpreter only for another package's kernels."""
+    return os.environ.get("TRITON_INTERPRET") == "1" and os.environ.get("INFER_OPS_INTERPRET") != "0"
 
 
 def is_traced(tensor: Tensor) -> bool:
