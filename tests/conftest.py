@@ -160,7 +160,7 @@ def checkout(tmp_path):
     """A copy of what building, installing and publishing read, which the test may change."""
     copy = tmp_path / "checkout"
     ignore = shutil.ignore_patterns("__pycache__", "_ops.py")
-    for folder in ("torch-ext", "kernel-src", "tools", "benchmarks"):
+    for folder in ("torch-ext", "kernel-src", "plugins", "tools", "benchmarks"):
         if (ROOT / folder).is_dir():
             shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=ignore)
     for pattern in ("*.toml", "*.md", "LICENSE", "Makefile", ".gitignore"):

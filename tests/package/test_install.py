@@ -21,6 +21,7 @@ sys.modules["kernels"] = sys.modules["transformers"] = None  # neither is a depe
 import infer_ops
 
 assert infer_ops.__file__.startswith(sys.argv[1]), infer_ops.__file__
+assert not [name for name in sys.modules if name.startswith(("vllm", "infer_ops_vllm"))]
 q, k, v = torch.randn(3, 2, 9, 4, 16)
 expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
 torch.testing.assert_close(infer_ops.attention(q, k, v, causal=True), expected.transpose(1, 2))
@@ -44,7 +45,11 @@ def install(requirement, checkout):
     assert read_tree(site / "infer_ops") == expected
     (distribution,) = importlib.metadata.distributions(path=[str(site)])
     assert distribution.name == "infer-ops" and distribution.version.startswith("1.")
-    assert {path.name for path in site.iterdir()} == {"infer_ops", f"infer_ops-{distribution.version}.dist-info"}
+    folders = {"infer_ops", "infer_ops_vllm", f"infer_ops-{distribution.version}.dist-info"}
+    assert {path.name for path in site.iterdir()} == folders
+    assert read_tree(site / "infer_ops_vllm") == read_tree(checkout / "plugins" / "vllm" / "infer_ops_vllm")
+    (plugin,) = distribution.entry_points
+    assert (plugin.group, plugin.value) == ("vllm.general_plugins", "infer_ops_vllm:register")
     return site
 
 
