@@ -6,6 +6,7 @@ OLDEST_TORCH := 2.10.0
 NEWEST_TRITON := 3.9.0
 BUILDER_VERSION := 0.16.2
 ACTIONLINT_VERSION := 1.7.12
+VLLM_VERSION := 0.36.0
 
 # `make test PY=python3` uses an environment that you already have, and installs nothing into it.
 PY := .venv/bin/python
@@ -16,13 +17,15 @@ BUILDER ?= $(BUILDER_DIR)/bin/kernel-builder
 ACTIONLINT_DIR := $(CACHE)/actionlint-$(ACTIONLINT_VERSION)
 ACTIONLINT ?= $(ACTIONLINT_DIR)/bin/actionlint
 OLDEST_DIR := $(CACHE)/python-$(OLDEST_PYTHON)-torch-$(OLDEST_TORCH)
+VLLM_DIR := $(CACHE)/vllm-$(VLLM_VERSION)
+VLLM_INSTALL := "$(VLLM_DIR)/bin/uv" pip install --quiet --no-cache --python "$(VLLM_DIR)/bin/python"
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 USE_BUILD := LOCAL_KERNELS="$(shell sed -n 's/^repo-id = "\(.*\)"/\1/p' build.toml)=$(CURDIR)/build"
 # A build needs only the standard library, except on Python 3.10, which has no TOML parser.
 BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) || echo $(PY))
 
-.PHONY: build venv demo bench test test-sweep models-page test-compile test-kernels-ci test-oldest lint api
-.PHONY: check-builder check-flake check-workflows publish install-builder install-other-versions
+.PHONY: build venv demo bench test test-sweep models-page test-compile test-kernels-ci test-oldest test-vllm lint api
+.PHONY: check-builder check-flake check-workflows publish install-builder install-other-versions install-vllm
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
 	$(BUILD_PY) tools/build.py
@@ -68,6 +71,11 @@ test-oldest: $(OLDEST_DIR)/.installed
 	$(MAKE) test PY="$(OLDEST_DIR)/bin/python"
 	rm -rf "$(OLDEST_DIR)"
 
+# The plugin in the real vLLM, on a CPU. Each process would compile vLLM's source anew if it kept no bytecode.
+test-vllm: $(VLLM_DIR)/.installed
+	$(VLLM_INSTALL) --reinstall --no-deps --no-build-isolation . plugins/vllm/tests/platform
+	PYTHONDONTWRITEBYTECODE= "$(VLLM_DIR)/bin/python" -m pytest plugins/vllm/tests $(ARGS)
+
 lint: $(ENV)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
@@ -93,9 +101,10 @@ check-workflows: $(ACTIONLINT)
 publish: $(ENV)
 	$(PY) tools/publish.py $(ARGS)
 
-# The checks install what they need. .ci/run makes these two ahead of them, in the background.
+# The checks install what they need. .ci/run makes these ahead of them, in the background.
 install-builder: $(BUILDER)
 install-other-versions: $(TRITON_DIR) $(OLDEST_DIR)/.installed
+install-vllm: $(VLLM_DIR)/.installed
 
 .venv/.installed: requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit("infer-ops needs Python 3.10 or later: set PYTHON" if sys.version_info < (3, 10) else 0)'
@@ -109,6 +118,14 @@ $(OLDEST_DIR)/.installed: requirements-dev.txt
 	$(CONDA_CREATE) --prefix "$(OLDEST_DIR)" python=$(OLDEST_PYTHON) pip
 	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' requirements-dev.txt >"$(OLDEST_DIR)/requirements.txt"
 	"$(OLDEST_DIR)/bin/python" -m pip install --quiet -r "$(OLDEST_DIR)/requirements.txt"
+	touch "$@"
+
+# With uv, since pip cannot leave a requirement out.
+$(VLLM_DIR)/.installed: plugins/vllm/tests/excluded.txt
+	@$(PYTHON) -c 'import sys; sys.exit("vLLM needs Python 3.11 or later: set PYTHON" if sys.version_info < (3, 11) else 0)'
+	test -x "$(VLLM_DIR)/bin/pip" || $(PYTHON) -m venv "$(VLLM_DIR)"
+	"$(VLLM_DIR)/bin/python" -m pip install --quiet 'uv~=0.13.15'
+	$(VLLM_INSTALL) --excludes $< vllm==$(VLLM_VERSION) 'pytest~=9.2' 'pytest-timeout~=2.4' 'hatchling>=1.27'
 	touch "$@"
 
 $(TRITON_DIR): | $(ENV)

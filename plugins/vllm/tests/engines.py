@@ -32,7 +32,12 @@ FAMILIES = {
     "granite_swa": WINDOWED | {"attention_multiplier": 0.25},
     "bloom": {"tie_word_embeddings": True},
     "llama4_text": GROUPED
-    | {"attention_chunk_size": 2 * PAGE_SIZE, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 64},
+    | {
+        "attention_chunk_size": 2 * PAGE_SIZE,
+        "no_rope_layers": [1, 0],
+        "interleave_moe_layer_step": 3,  # so no layer has experts, which vLLM cannot run here
+        "intermediate_size_mlp": 64,
+    },
     "gemma4_text": WINDOWED
     | {
         "num_hidden_layers": 4,

@@ -47,7 +47,6 @@ def test_any_batch_may_be_in_a_graph(config):
     [
         ("llama", {"head_dim": 640}, {}, "head_size not supported"),
         ("llama", {}, {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
-        ("llama", {}, {"kv_cache_dtype": "float16"}, "--kv-cache-dtype float16 with a torch.float32 model"),
         ("llama", {}, {"block_size": 8}, "block_size not supported"),
         ("deepseek_v3", LATENT, {}, "MLA not supported"),
         ("bert", {}, {"runner": "pooling", "max_num_batched_tokens": 128}, "attention type encoder_only not supported"),
@@ -66,6 +65,7 @@ def test_an_engine_that_needs_more_does_not_start(tmp_path, family, changes, opt
     [
         ({"attn_type": "encoder_decoder"}, "encoder_decoder attention"),
         ({"kv_cache_dtype": "nvfp4"}, "--kv-cache-dtype nvfp4"),
+        ({"kv_cache_dtype": "float16"}, "--kv-cache-dtype float16 with a torch.float32 model"),
         ({"dual_chunk_attention_config": {}}, "the attention option dual_chunk_attention_config"),
     ],
 )

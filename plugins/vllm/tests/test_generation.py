@@ -120,7 +120,9 @@ def test_the_step_of_a_capture_serves_every_later_batch(tmp_path, monkeypatch):
 
 def test_batch_invariance_reaches_every_call(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    model = save_model(tmp_path, "llama")
+    # vLLM would replace some of torch's ops for good. Its RMS norm would be interpreted too, but Bloom has none.
+    monkeypatch.setattr("vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None)
+    model = save_model(tmp_path, "bloom")
     with engine(tmp_path) as llm:
         check_generation(llm, model, PROMPTS[:2])
         (calls,) = llm.collective_rpc("attention_calls")

@@ -1,4 +1,4 @@
-"""Runs vLLM's CUDA wheel on a CPU: the GPU's scheduler and model runner, with vLLM's kernels in Triton's interpreter."""
+"""Runs vLLM's CUDA wheel on a CPU: the GPU's scheduler and model runner, with their kernels interpreted."""
 
 
 def platform():
