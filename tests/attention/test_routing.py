@@ -31,12 +31,12 @@ FEATURES = {
     "visibility.skip_fresh": (True, ONLY_PORTABLE),
     "visibility.boundaries": (INDEX[None], ONLY_PORTABLE),
     "visibility.key_ranges": (INDEX[None, None], NOT_LATENT),
-    "visibility.tree_mask": (INDEX.long(), ONLY_PORTABLE),
-    "visibility.mask": (FLOATS.bool(), ONLY_PORTABLE),
-    "visibility.mask_starts": (INDEX, ONLY_PORTABLE),
-    "visibility.mask_offsets": (INDEX, ONLY_PORTABLE),
-    "visibility.mask_bits": (True, ONLY_PORTABLE),
-    "visibility.mask_cached": (False, ONLY_PORTABLE),
+    "visibility.tree_mask": (INDEX.long(), NOT_LATENT),
+    "visibility.mask": (FLOATS.bool(), NOT_LATENT),
+    "visibility.mask_starts": (INDEX, NOT_LATENT),
+    "visibility.mask_offsets": (INDEX, NOT_LATENT),
+    "visibility.mask_bits": (True, NOT_LATENT),
+    "visibility.mask_cached": (False, NOT_LATENT),
     "scoring.softcap": (30.0, NOT_LATENT),
     "scoring.sinks": (FLOATS, NOT_LATENT),
     "scoring.alibi_slopes": (FLOATS[None], NOT_LATENT),
@@ -98,6 +98,8 @@ def test_fresh_keys_reach_both_of_hoppers_kernels(core, route, kind):
 def test_a_4_bit_cache_reaches_its_own_kernel_or_is_expanded(core, route, arch):
     call = plain_call(core, "prefill")
     call.kv.sealed = call.kv.open_table = INDEX
+    assert route(call, arch) == "expand"
+    call.queries.q = call.queries.q[:, :64]
     assert route(call, arch) == "int4"
     call.scoring.xai_length = 9
     with pytest.raises(NotImplementedError, match="no attention kernel"):
