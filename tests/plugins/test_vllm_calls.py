@@ -64,7 +64,7 @@ def check(runner, request, out):
         distance = torch.arange(len(k) - len(out), len(k))[:, None] - torch.arange(len(k))
         bias = -torch.tensor(layer.alibi_slopes)[:, None, None] * distance
     options = {"scale": SCALE, "visible": visible, "softcap": layer.softcap, "bias": bias, "sinks": layer.sinks}
-    reference.check(out, None, q[-len(out) :], k, v, **options)
+    reference.check(out, None, q[-len(out) :].to(runner.device), k, v, **options)
 
 
 def run_and_check(runner, batch, replay=None):
@@ -87,7 +87,7 @@ def options_of(case, calls, device):
 @pytest.mark.parametrize("case", ["plain", "scoring", "fp8"])
 def test_two_graphs_serve_every_batch(calls, device, case):
     layer_options, runner_options = options_of(case, calls, device)
-    chunk = 600 if device.type == "cuda" else 40  # on an H100, enough for the prefill kernel
+    chunk = 1100 if device.type == "cuda" else 40  # on an H100, enough for the prefill kernel
     runner = Runner(calls, make_layer(calls, **layer_options), device, [2 * chunk + 9, 40, 60, 9], **runner_options)
     mixed = runner.capture(chunk + 40)
     decode = runner.capture(REQUESTS)
