@@ -29,6 +29,7 @@ def emptied(name, given):
     kept += "weight", "bias", "gate_weight", "gate_bias", "up_weight", "up_bias", "gate_up", "down"
     kept += "gate_up_bias", "down_bias", "expert_scales", "conv_weight", "conv_bias", "a_log", "dt_bias", "norm_weight"
     kept += "conv_cache", "state_cache", "cos_sin_cache", "paged_kv_cache", "ckv_cache", "kpe_cache"
+    kept += "gemma", "beta"
     per_head = "sinks", "s_aux", "alibi_slopes", "k_scale", "scale_q", "scale_k", "scale_v"
     result = given | {key: 0 for key in given if key in ("token_num", "nnz")}
     for key, value in given.items():
@@ -185,7 +186,7 @@ def fused_rows():
 
 
 def flashinfer_rows():
-    return fused_rows() | {"input": torch.randn(3, 8)}
+    return fused_rows() | {"input": torch.randn(3, 8), "gemma": torch.randn(8), "beta": torch.randn(8)}
 
 
 def fused_products():
@@ -226,7 +227,7 @@ SAMPLERS = """softmax top_k_mask_logits top_k_renorm_probs top_p_renorm_probs sa
 top_k_sampling_from_probs top_p_sampling_from_probs min_p_sampling_from_probs top_k_top_p_sampling_from_logits
 top_k_top_p_sampling_from_probs chain_speculative_sampling""".split()
 ROTATIONS = "rope rope_pos_ids llama31_rope llama31_rope_pos_ids rope_with_cos_sin_cache".split()
-ROW_FUNCTIONS = "rmsnorm gemma_rmsnorm fused_add_rmsnorm gemma_fused_add_rmsnorm".split()
+ROW_FUNCTIONS = "rmsnorm gemma_rmsnorm fused_add_rmsnorm gemma_fused_add_rmsnorm layernorm".split()
 ROW_FUNCTIONS += "silu_and_mul gelu_and_mul gelu_tanh_and_mul".split()
 PAGE_FUNCTIONS = "get_seq_lens get_batch_indices_positions append_paged_kv_cache append_paged_mla_kv_cache".split()
 

@@ -212,6 +212,27 @@ def test_a_cascade_joins_a_shared_prefix_to_each_request(flashinfer):
         reference.check(out, None, q, k, torch.cat([parts.v[0], v]), visible=reference.band(len(q), len(k), right=0))
 
 
+@pytest.mark.parametrize("kind", ["Decode", "Prefill"])
+def test_a_prefix_in_plain_tensors_joins_each_request(flashinfer, kind):
+    batch = Batch("cpu", [(1, 5), (1, 3)] if kind == "Decode" else [(2, 5), (3, 3)])
+    prefix = Batch("cpu", [(0, 9)])
+    cache, pages = listed(batch)
+    wrapper = getattr(flashinfer, f"Batch{kind}WithSharedPrefixPagedKVCacheWrapper")(workspace())
+    tensors = torch.cat(batch.q), prefix.k[0], prefix.v[0], cache
+    scale = None
+    if kind == "Decode":
+        wrapper.begin_forward(*pages, *SIZES, PAGE)
+        outs = wrapper.forward(*tensors)
+    else:
+        scale = 0.4
+        wrapper.begin_forward(running_sum(batch.q_lens, "cpu"), *pages, *SIZES, PAGE)
+        outs = wrapper.forward(*tensors, causal=True, sm_scale=scale)
+    for out, q, k, v in zip(outs.split(list(batch.q_lens)), batch.q, batch.k, batch.v, strict=True):
+        k = torch.cat([prefix.k[0], k])
+        v = torch.cat([prefix.v[0], v])
+        reference.check(out, None, q, k, v, scale=scale, visible=reference.band(len(q), len(k), right=0))
+
+
 class Graph:
     """A CUDA graph of `run`. On the CPU, a repeat with the very tensors and options that the first plan left."""
 

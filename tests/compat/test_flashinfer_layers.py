@@ -27,6 +27,36 @@ def test_norms_in_place(flashinfer, device):
     torch.testing.assert_close(x, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_norms_into_fp8(flashinfer, device, dtype):
+    x, residual, weights = (row.half() for row in randn(device, 3, 5, 24))
+    weight = weights[0]
+    out = torch.empty_like(x, dtype=dtype)
+    largest = torch.finfo(dtype).max
+    scale = 1 / largest  # so that some results are clamped
+
+    def check(rows):
+        expected = (F.rms_norm(rows, (24,), weight.float(), 0.5) / scale).clamp(-largest, largest)
+        torch.testing.assert_close(out.float(), expected, rtol=torch.finfo(dtype).eps / 2, atol=0.01)
+
+    flashinfer.rmsnorm_quant(out, x, weight, scale, 0.5)
+    check(x.float())
+    total = x.float() + residual
+    with pytest.raises(TypeError, match="out must have dtype"):
+        flashinfer.fused_add_rmsnorm_quant(x, x, residual, weight, scale)
+    flashinfer.fused_add_rmsnorm_quant(out, x, residual, weight, torch.tensor([scale], device=device), 0.5)
+    check(total)
+    assert torch.equal(residual, total.half())
+
+
+def test_layernorm_takes_weights_in_fp32(flashinfer):
+    x = randn("cpu", 5, 24).bfloat16()
+    weight, bias = randn("cpu", 2, 24)
+    variance, mean = torch.var_mean(x.float(), -1, correction=0, keepdim=True)
+    expected = (x - mean) / (variance + 0.5).sqrt() * weight + bias
+    torch.testing.assert_close(flashinfer.layernorm(x, weight, bias, 0.5), expected.bfloat16())
+
+
 def test_norms_of_views_leave_the_rest_alone(flashinfer):
     whole = randn("cpu", 5, 3, 2, 8)
     weight = whole[0, 0, 0].clone()

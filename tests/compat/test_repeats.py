@@ -96,6 +96,35 @@ def test_a_wrapper_repeats_the_launches_of_an_earlier_plan(ops, repeats):
     assert not repeats(lambda: step(pos_encoding_mode="ROPE_LLAMA"))
 
 
+def test_a_wrapper_does_not_repeat_a_plan_with_other_options(ops, repeats):
+    q, k, v = qkv()
+    sums = ints([0, 3], "cpu")
+    wrapper = ops.compat.flashinfer.BatchPrefillWithRaggedKVCacheWrapper(q)
+    for options in {}, {"causal": True}, {"sm_scale": 0.5}, {"custom_mask": torch.ones(9, dtype=torch.bool)}:
+        wrapper.plan(sums, sums, 4, 2, 16, **options)
+        assert repeats(lambda: wrapper.run(q, k, v))
+
+
+def test_mla_is_repeated_only_while_the_parts_lie_side_by_side(ops, repeats, monkeypatch):
+    mla = ops.compat.flashinfer.mla
+    join = mla._pages.join_caches
+    monkeypatch.setattr(mla._pages, "join_caches", lambda *parts: (repeats.built.append(True), join(*parts))[1])
+    monkeypatch.setattr(ops._attention, "attend", ops._attention.op.attend)  # so that only joins are counted
+    q, other_q = torch.zeros(2, 1, 4, 48, dtype=torch.float16)
+    cache, other_cache = torch.zeros(2, 1, 4, 48, dtype=torch.float16)
+    wrapper = mla.BatchMLAPagedAttentionWrapper(q)
+    lists = (ints(each, "cpu") for each in ([0, 1], [0, 1], [0], [3]))
+    wrapper.plan(*lists, 4, 32, 16, 4, True, 0.2, torch.float16, torch.float16)
+
+    def run(rotary_q=q, rotary_cache=cache, **options):
+        return lambda: wrapper.run(q[..., :32], rotary_q[..., 32:], cache[..., :32], rotary_cache[..., 32:], **options)
+
+    assert repeats(run())
+    assert not repeats(run(rotary_q=other_q))
+    assert not repeats(run(rotary_cache=other_cache))
+    assert not repeats(run(kpe_scale=0.5))
+
+
 def test_a_norm_is_repeated_only_if_its_kernel_writes_the_result(ops, repeats, monkeypatch):
     norm = ops.compat.flashinfer.norm
     run = norm.RMS_NORM

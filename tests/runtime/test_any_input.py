@@ -79,9 +79,9 @@ def test_no_function_is_left_out(ops):
     functions -= {name for name in functions if calls.function(ops, name) in called}
     # These need a process group, return nothing, and take lists of tensors.
     others = {"sharded_attention", "warmup", "fused.linears"}
-    others |= {
-        calls.FLASHINFER + name for name in ("fast_decode_plan", "packbits", "segment_packbits")
-    }  # take no floats
+    # These take no floats, or give only fp8.
+    others |= {calls.FLASHINFER + name for name in ("fast_decode_plan", "packbits", "segment_packbits")}
+    others |= {calls.FLASHINFER + name for name in ("rmsnorm_quant", "fused_add_rmsnorm_quant")}
     assert functions - others == {calls.FLASHINFER + "single_prefill_with_kv_cache_return_lse"}
 
 

@@ -70,12 +70,19 @@ def join_caches(first: Tensor, second: Tensor, table: Tensor | None) -> tuple[Te
     return joined, torch.arange(table.numel(), dtype=table.dtype, device=table.device).view(table.shape)
 
 
+def starts_after(first: Tensor, second: Tensor) -> bool:
+    """Whether `second` starts in memory where the first row of `first` ends."""
+    if torch.compiler.is_compiling() or first.is_meta:
+        return False
+    return first.data_ptr() + first.shape[-1] * first.element_size() == second.data_ptr()
+
+
 def _are_neighbours(first: Tensor, second: Tensor) -> bool:
     if torch.compiler.is_compiling() or first.is_meta or first.stride(-1) != 1 or second.stride(-1) != 1:
         return False
     if second.shape[-1] == 0:
         return True
-    if first.data_ptr() + first.shape[-1] * first.element_size() != second.data_ptr():
+    if not starts_after(first, second):
         return False
     steps = zip(first.shape[:-1], first.stride(), second.stride(), strict=False)
     return _attention.shares_memory(first, second) and all(size == 1 or own == other for size, own, other in steps)

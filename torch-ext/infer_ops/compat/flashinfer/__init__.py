@@ -3,7 +3,14 @@
 from .._aliases import serve_under_any_name
 from . import activation, cascade, decode, mla, norm, page, prefill, quantization, rope, sampling, utils
 from .activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
-from .cascade import MultiLevelCascadeAttentionWrapper, merge_state, merge_state_in_place, merge_states
+from .cascade import (
+    BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
+    BatchPrefillWithSharedPrefixPagedKVCacheWrapper,
+    MultiLevelCascadeAttentionWrapper,
+    merge_state,
+    merge_state_in_place,
+    merge_states,
+)
 from .decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
@@ -11,7 +18,15 @@ from .decode import (
     single_decode_with_kv_cache,
 )
 from .mla import BatchMLAPagedAttentionWrapper
-from .norm import fused_add_rmsnorm, gemma_fused_add_rmsnorm, gemma_rmsnorm, rmsnorm
+from .norm import (
+    fused_add_rmsnorm,
+    fused_add_rmsnorm_quant,
+    gemma_fused_add_rmsnorm,
+    gemma_rmsnorm,
+    layernorm,
+    rmsnorm,
+    rmsnorm_quant,
+)
 from .page import append_paged_kv_cache, append_paged_mla_kv_cache, get_batch_indices_positions, get_seq_lens
 from .prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
@@ -51,9 +66,11 @@ __version__ = "0.7.8"  # of the original whose signatures these are
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchDecodeWithSharedPrefixPagedKVCacheWrapper",
     "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
+    "BatchPrefillWithSharedPrefixPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "MultiLevelCascadeAttentionWrapper",
     "activation",
@@ -74,12 +91,14 @@ __all__ = [
     "decode",
     "fast_decode_plan",
     "fused_add_rmsnorm",
+    "fused_add_rmsnorm_quant",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "get_batch_indices_positions",
     "get_seq_lens",
+    "layernorm",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
@@ -91,6 +110,7 @@ __all__ = [
     "prefill",
     "quantization",
     "rmsnorm",
+    "rmsnorm_quant",
     "rope",
     "sampling",
     "sampling_from_logits",

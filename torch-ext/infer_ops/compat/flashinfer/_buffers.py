@@ -85,16 +85,18 @@ class Buffers:
         most = MOST_SLOTS // page_size
         return indices if indices.shape[0] <= most else indices[:most]
 
-    def slot_bounds(self, page_size: int) -> Tensor:
-        """The running sum of the requests' slots, from that of their pages."""
-        pages = self.tensors["kv_indptr"]
-        return pages if page_size == 1 else self.keep("bounds", pages * page_size)
+    def slot_bounds(self, pages: Tensor, page_size: int) -> Tensor:
+        """Keeps the running sum of the requests' slots, from that of their pages."""
+        if page_size > 1:
+            return self.keep("bounds", pages * page_size)
+        return self.tensors["kv_indptr"] if self.is_fixed else self.keep("bounds", pages)
 
-    def lengths(self, page_size: int) -> Tensor:
-        """Each request's keys, from its pages and the length of its last."""
-        pages = self.tensors["kv_indptr"].diff()
-        lengths = torch.add(self.tensors["last_page_len"], pages, alpha=page_size)
-        return self.keep("lengths", lengths.sub_(page_size).clamp_min_(0))
+    def lengths(self, pages: Tensor, last: Tensor, page_size: int) -> Tensor:
+        """Each request's keys, from the running sum of the pages and the length of its last."""
+        if pages.device != last.device:
+            pages = pages.to(self.device, non_blocking=self.non_blocking)
+            last = last.to(self.device, non_blocking=self.non_blocking)
+        return torch.add(last, pages.diff(), alpha=page_size).sub_(page_size).clamp_min_(0)
 
     def checked_mask(self, custom_mask: Tensor | None, packed_custom_mask: Tensor | None) -> Tensor | None:
         """Flat: bool, or else the packed one."""

@@ -120,7 +120,8 @@ class BatchPrefillWithPagedKVCacheWrapper(_wrapper.Wrapper):
         fields = self._sizes(num_qo_heads, num_kv_heads, head_dim_qk, q_data_type, kv_data_type, o_data_type)
         fields |= self._logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
         fields |= self._splitting(fixed_split_size, disable_split_kv)
-        causal = check.flag("causal", causal)
+        fields |= _wrapper.announced(has_sinks, head_dim_vo)
+        fields["causal"] = check.flag("causal", causal)
         qo_indptr = _buffers.indptr("qo_indptr", qo_indptr)
         batch = qo_indptr.shape[0] - 1
         if self._most_rows is not None and qo_indptr.is_cpu and int(qo_indptr[-1]) > self._most_rows:
@@ -140,10 +141,10 @@ class BatchPrefillWithPagedKVCacheWrapper(_wrapper.Wrapper):
         buffers.non_blocking = bool(non_blocking)
         fields["qo_indptr"] = buffers.keep("qo_indptr", qo_indptr)
         self._keep_pages(indptr, indices, last)
-        fields |= self._pages(page_size, seq_lens)
+        fields |= self._pages(indptr, last, page_size, seq_lens)
         if mask is not None:
             fields["mask"], fields["mask_starts"] = buffers.keep_mask(mask, fields["lengths"])
-        self._last_plan = Plan(**fields, v_dim=head_dim_vo, causal=causal, has_sinks=has_sinks)
+        self._last_plan = Plan(**fields)
 
     begin_forward = plan
 
@@ -189,7 +190,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_wrapper.Wrapper):
         )
         plan = self._planned
         if window_left is not None:
-            plan = plan._replace(window_left=window_left)
+            plan = plan._replace(window_left=check.integer("window_left", window_left))
         k, v = _plan.split_cache(paged_kv_cache, self._kv_layout)
         return _plan.run(
             plan,

@@ -1,6 +1,8 @@
 """`Plan`: what a wrapper's `plan` leaves for its `run`, and the one attention call that `run` makes of it."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from ... import _attention
 from ..._attention import AttentionCall
 from ..._runtime import checks as check
-from ..._runtime import replay
+from ..._runtime import private, replay
 from .. import _pages
 from . import _request
 
@@ -20,7 +22,7 @@ Cache = Tensor | tuple[Tensor, Tensor]
 
 
 class Plan(NamedTuple):
-    """Only tensors and plain values, so that a call which takes them one by one can be replayed."""
+    """Only tensors and checked plain values, so that `replayed` can compare it with earlier plans."""
 
     heads: int
     kv_heads: int
@@ -48,6 +50,18 @@ class Plan(NamedTuple):
     has_sinks: bool | None = None
     batch_invariant: bool = False
     is_for_graphs: bool = False
+
+
+_TENSORS = ("bounds", "lengths", "indices", "qo_indptr", "mask", "mask_starts")
+_tensors_of = operator.attrgetter(*_TENSORS)
+_options_of = operator.attrgetter(*(name for name in Plan._fields if name not in _TENSORS))
+
+
+def replayed(function: Callable[..., Result], plan: Plan, *arguments: Any) -> Result:
+    """`function(plan, *arguments)`, as by `replay.entry`. The options are compared as one value, which is quicker."""
+    if torch.compiler.is_compiling() or private.active_dispatch_modes():
+        return function(plan, *arguments)
+    return replay.run((function, _options_of(plan)), arguments + _tensors_of(plan), lambda: function(plan, *arguments))
 
 
 def dtype(name: str, value: Any) -> torch.dtype:
@@ -104,8 +118,8 @@ def run(
         check.shape("lse", lse, rows if lse_layout == "NH" else rows[::-1], f"q's tokens and heads, as {lse_layout}")
         check.writable("lse", lse)
 
-    scales: tuple[Any, ...] = q_scale, k_scale, v_scale, *(head_scales or (None, None, None))
-    result = _attend(q, k, v, *scales, sinks, out, return_lse or lse is not None, *plan)
+    needs_lse = return_lse or lse is not None
+    result = replayed(_attend, plan, q, k, v, q_scale, k_scale, v_scale, sinks, out, needs_lse, *head_scales)
     if isinstance(result, Tensor):
         return result
     out, found = result
@@ -118,24 +132,22 @@ def run(
     return (out, found) if return_lse else out
 
 
-@replay.entry
 def _attend(
+    plan: Plan,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     q_scale: Scale,
     k_scale: Scale,
     v_scale: Scale,
-    scale_q: Tensor | None,
-    scale_k: Tensor | None,
-    scale_v: Tensor | None,
     sinks: Tensor | None,
     out: Tensor | None,
     return_lse: bool,
-    *fields: Any,
+    scale_q: Tensor | None = None,
+    scale_k: Tensor | None = None,
+    scale_v: Tensor | None = None,
 ) -> Result:
     """With a natural LSE. `_request` says why it may be replayed."""
-    plan = Plan(*fields)
     _check_tensors(plan, q, k, v)
     if plan.has_sinks is not None and plan.has_sinks != (sinks is not None):
         raise ValueError(f"sinks must be {'given' if plan.has_sinks else 'None'}, since the plan says so")

@@ -89,7 +89,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(_wrapper.Wrapper):
         fields = self._sizes(num_qo_heads, num_kv_heads, head_dim_qk, q_data_type, kv_data_type, o_data_type)
         fields |= self._logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
         fields |= self._splitting(fixed_split_size, disable_split_kv)
-        causal = check.flag("causal", causal)
+        fields |= _wrapper.announced(has_sinks, head_dim_vo)
+        fields["causal"] = check.flag("causal", causal)
         qo_indptr = _buffers.indptr("qo_indptr", qo_indptr)
         batch = qo_indptr.shape[0] - 1
         kv_indptr = _buffers.indptr("kv_indptr", kv_indptr, batch)
@@ -106,13 +107,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(_wrapper.Wrapper):
         buffers.non_blocking = bool(non_blocking)
         fields["qo_indptr"] = buffers.keep("qo_indptr", qo_indptr)
         bounds = buffers.keep("kv_indptr", kv_indptr)
-        if (
-            seq_lens is not None or mask is not None or buffers.is_fixed
-        ):  # a graph must serve later plans that have them
+        # A graph always has lengths, since it must serve later plans that do.
+        if seq_lens is not None or mask is not None or buffers.is_fixed:
             fields["lengths"] = buffers.keep("lengths", bounds.diff() if seq_lens is None else seq_lens)
         if mask is not None:
             fields["mask"], fields["mask_starts"] = buffers.keep_mask(mask, fields["lengths"])
-        self._last_plan = Plan(**fields, bounds=bounds, v_dim=head_dim_vo, causal=causal, has_sinks=has_sinks)
+        self._last_plan = Plan(**fields, bounds=bounds)
 
     begin_forward = plan
 

@@ -148,20 +148,32 @@ class Wrapper:
         return indptr, indices, _buffers.vector(names[2], last, indptr.shape[0] - 1)
 
     def _keep_pages(self, indptr: Tensor, indices: Tensor, last: Tensor) -> None:
-        self._buffers.keep("kv_indptr", indptr)
+        """`run` reads only the indices. The counts go into a graph's buffers because `fast_decode_plan` reads those."""
         self._buffers.keep_pages(indices)
-        self._buffers.keep("last_page_len", last)
+        if self._buffers.is_fixed:
+            self._buffers.keep("kv_indptr", indptr)
+            self._buffers.keep("last_page_len", last)
 
-    def _pages(self, page_size: int, seq_lens: Tensor | None) -> dict[str, Any]:
-        """Fields of a plan, from the pages that the buffers hold."""
+    def _pages(self, indptr: Tensor, last: Tensor, page_size: int, seq_lens: Tensor | None) -> dict[str, Any]:
+        """Fields of a plan. Counts that are on the host are converted there, which launches no kernel."""
         buffers = self._buffers
         page_size = int(page_size)
+        if seq_lens is None:
+            seq_lens = buffers.lengths(indptr, last, page_size)
         return {
-            "bounds": buffers.slot_bounds(page_size),
-            "lengths": buffers.lengths(page_size) if seq_lens is None else buffers.keep("lengths", seq_lens),
+            "bounds": buffers.slot_bounds(indptr, page_size),
+            "lengths": buffers.keep("lengths", seq_lens),
             "indices": buffers.pages(page_size),
             "page_size": page_size,
         }
+
+
+def announced(has_sinks: bool | None, head_dim_vo: int | None = None) -> dict[str, Any]:
+    """Fields of a plan that `run` only checks its arguments against. None leaves one open."""
+    return {
+        "has_sinks": None if has_sinks is None else check.flag("has_sinks", has_sinks),
+        "v_dim": None if head_dim_vo is None else check.integer("head_dim_vo", head_dim_vo, minimum=1),
+    }
 
 
 def refuse_custom_kernels(jit_args: Any, jit_kwargs: Any, variant_owns_mask: bool = False) -> None:

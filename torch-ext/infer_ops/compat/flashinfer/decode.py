@@ -98,6 +98,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_wrapper.Wrapper):
         fields |= self._logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
         fields |= self._splitting(fixed_split_size, disable_split_kv)
         fields["queries_each"] = self._checked_queries(q_len_per_req)
+        fields |= _wrapper.announced(has_sinks)
         fields["causal"] = is_causal is None or check.flag("is_causal", is_causal)
         fields["window_right"] = check.integer("window_right", window_right)
         indptr, indices, last = self._checked_pages(_PAGE_NAMES, indptr, indices, last_page_len, page_size, None)
@@ -107,7 +108,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_wrapper.Wrapper):
 
         self._buffers.non_blocking = bool(non_blocking)
         self._keep_pages(indptr, indices, last)
-        self._last_plan = Plan(**fields, **self._pages(page_size, seq_lens), has_sinks=has_sinks)
+        self._last_plan = Plan(**fields, **self._pages(indptr, last, page_size, seq_lens))
 
     begin_forward = plan
 
@@ -130,11 +131,12 @@ class BatchDecodeWithPagedKVCacheWrapper(_wrapper.Wrapper):
         kv_cache_sf: Any = None,
     ) -> Any:
         """As for the prefill wrapper, with `q [B * q_len_per_req, H, D]`. `q_len_per_req` replaces the plan's."""
-        _wrapper.refuse_cache_scales(kv_cache_sf=kv_cache_sf)
-        _wrapper.refuse_skipping(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
+        if kv_cache_sf is not None or skip_softmax_threshold_scale_factor is not None:  # each layer is spared the calls
+            _wrapper.refuse_cache_scales(kv_cache_sf=kv_cache_sf)
+            _wrapper.refuse_skipping(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
         plan = self._planned
         if window_left is not None:
-            plan = plan._replace(window_left=window_left)
+            plan = plan._replace(window_left=check.integer("window_left", window_left))
         if q_len_per_req is not None:
             plan = plan._replace(queries_each=check.integer("q_len_per_req", q_len_per_req, minimum=1))
         k, v = _plan.split_cache(paged_kv_cache, self._kv_layout)
@@ -259,6 +261,9 @@ def fast_decode_plan(
     self._buffers.check_room(kv_indptr=indptr, indices=indices, last_page_len=last)
 
     self._buffers.non_blocking = bool(non_blocking)
-    if not self.is_cuda_graph_enabled:
+    if self.is_cuda_graph_enabled:
+        indptr = self._buffers.tensors["kv_indptr"]
+        last = self._buffers.tensors["last_page_len"]
+    else:
         self._keep_pages(indptr, indices, last)
-    self._last_plan = Plan(**fields, **self._pages(page_size, None), causal=True)
+    self._last_plan = Plan(**fields, **self._pages(indptr, last, page_size, None), causal=True)

@@ -203,42 +203,14 @@ class BatchMLAPagedAttentionWrapper(_wrapper.Wrapper):
 
         q_nope, q_pe = _parts(plan, ("query", "q_nope", "q_pe"), query, q_nope, q_pe)
         ckv, kpe = _parts(plan, ("kv_cache", "ckv_cache", "kpe_cache"), kv_cache, ckv_cache, kpe_cache)
-        k_scale: Scale = _factor("ckv_scale", ckv_scale)
-        v_scale = k_scale
-        ratio = _factor("kpe_scale", kpe_scale) / _factor("ckv_scale", ckv_scale)
-        if ratio != 1:  # the kernels have one scale for a whole key
-            dtype = q_nope.dtype
-            if dtype in check.FP8:
-                dtype = torch.float16 if plan.o_dtype == torch.float16 else torch.bfloat16
-                plan = plan._replace(q_dtype=dtype, o_dtype=plan.o_dtype or plan.q_dtype)
-            q_nope = q_nope.to(dtype)
-            q_pe = q_pe.to(dtype) * ratio
-        if bmm1_scale is not None or bmm2_scale is not None:
-            if bmm1_scale is None or bmm2_scale is None or ckv_scale is not None:
-                raise ValueError("bmm1_scale and bmm2_scale go together, and in place of ckv_scale")
-            plan = plan._replace(sm_scale=1.0)
-            k_scale = bmm1_scale
-            v_scale = bmm2_scale
-
-        cache, indices = _pages.join_caches(ckv, kpe, plan.indices)
-        if indices is not plan.indices:
-            plan = plan._replace(indices=indices)
-        k = cache[:, :, None]
+        scales = q_scale, ckv_scale, kpe_scale, bmm1_scale, bmm2_scale
         is_natural = check.flag("return_lse_base_on_e", return_lse_base_on_e) or self._is_lse_natural
-        return _plan.run(
-            plan,
-            _pages.side_by_side(q_nope, q_pe),
-            k,
-            k[..., : plan.v_dim],
-            q_scale=q_scale,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            sinks=sinks,
-            out=out,
-            lse=lse,
-            return_lse=return_lse,
-            lse_base="ln" if is_natural else "log2",
-        )
+        arguments = q_nope, q_pe, ckv, kpe, *scales, sinks, out
+        if check.flag("return_lse", return_lse) or lse is not None:
+            return _attend(plan, *arguments, lse=lse, return_lse=return_lse, lse_base="ln" if is_natural else "log2")
+        if _pages.starts_after(q_nope, q_pe) and _pages.starts_after(ckv, kpe):
+            return _plan.replayed(_attend, plan, *arguments)  # it compares all else that decides how they are joined
+        return _attend(plan, *arguments)
 
     def _from_list(self, metadata: Any, page_size: int) -> dict[str, Any]:
         buffers = self._buffers
@@ -250,11 +222,12 @@ class BatchMLAPagedAttentionWrapper(_wrapper.Wrapper):
             names, metadata.kv_indptr, metadata.kv_indices, metadata.kv_len_arr, page_size, qo_indptr.shape[0] - 1
         )
         buffers.check_room(qo_indptr=qo_indptr, kv_indptr=indptr, indices=indices, lengths=lengths)
-        buffers.keep("kv_indptr", indptr)
+        if buffers.is_fixed:
+            buffers.keep("kv_indptr", indptr)
         buffers.keep_pages(indices)
         return {
             "qo_indptr": buffers.keep("qo_indptr", qo_indptr),
-            "bounds": buffers.slot_bounds(page_size),
+            "bounds": buffers.slot_bounds(indptr, page_size),
             "lengths": buffers.keep("lengths", lengths),
             "indices": buffers.pages(page_size),
         }
@@ -285,6 +258,52 @@ class BatchMLAPagedAttentionWrapper(_wrapper.Wrapper):
         }
 
 
+def _attend(
+    plan: Plan,
+    q_nope: Tensor,
+    q_pe: Tensor,
+    ckv: Tensor,
+    kpe: Tensor,
+    q_scale: Scale,
+    ckv_scale: float | None,
+    kpe_scale: float | None,
+    bmm1_scale: Scale,
+    bmm2_scale: Scale,
+    sinks: Tensor | None,
+    out: Tensor | None,
+    **lse_options: Any,
+) -> _plan.Result:
+    """Joins the latent and the rotary parts, and runs the plan on them."""
+    _check_parts(plan, "q_nope", q_nope, "q_pe", q_pe)
+    _check_parts(plan, "ckv_cache", ckv, "kpe_cache", kpe)
+    k_scale: Scale = _factor("ckv_scale", ckv_scale)
+    v_scale = k_scale
+    ratio = _factor("kpe_scale", kpe_scale) / _factor("ckv_scale", ckv_scale)
+    if ratio != 1:  # the kernels have one scale for a whole key
+        dtype = q_nope.dtype
+        if dtype in check.FP8:
+            dtype = torch.float16 if plan.o_dtype == torch.float16 else torch.bfloat16
+            plan = plan._replace(q_dtype=dtype, o_dtype=plan.o_dtype or plan.q_dtype)
+        q_nope = q_nope.to(dtype)
+        q_pe = q_pe.to(dtype) * ratio
+    if bmm1_scale is not None or bmm2_scale is not None:
+        if bmm1_scale is None or bmm2_scale is None or ckv_scale is not None:
+            raise ValueError("bmm1_scale and bmm2_scale go together, and in place of ckv_scale")
+        plan = plan._replace(sm_scale=1.0)
+        k_scale = bmm1_scale
+        v_scale = bmm2_scale
+
+    cache, indices = _pages.join_caches(ckv, kpe, plan.indices)
+    if indices is not plan.indices:
+        plan = plan._replace(indices=indices)
+    k = cache[:, :, None]
+    q = _pages.side_by_side(q_nope, q_pe)
+    v = k[..., : plan.v_dim]
+    return _plan.run(
+        plan, q, k, v, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, sinks=sinks, out=out, **lse_options
+    )
+
+
 def _row_bounds(table: Tensor, page_size: int) -> Tensor:
     rows, width = table.shape
     return torch.arange(rows + 1, dtype=torch.int32, device=table.device) * (width * page_size)
@@ -296,7 +315,6 @@ def _factor(name: str, scale: float | None) -> float:
 
 def _parts(plan: Plan, names: tuple[str, str, str], both: Any, latent: Any, rotary: Any) -> tuple[Tensor, Tensor]:
     """The latent and the rotary part of the queries or of the cache, from either way of passing them."""
-    assert plan.v_dim is not None
     if both is not None and (latent is not None or rotary is not None):
         raise ValueError(f"pass {names[0]}, or {names[1]} and {names[2]}, not both")
     if isinstance(both, (tuple, list)) and len(both) == 2:
@@ -305,8 +323,11 @@ def _parts(plan: Plan, names: tuple[str, str, str], both: Any, latent: Any, rota
         check.tensor(names[0], both, check.STORED, dims=(3,))
         latent = both[..., : plan.v_dim]
         rotary = both[..., plan.v_dim :]
-    check.tensor(names[1], latent, check.STORED, dims=(3,))
-    check.tensor(names[2], rotary, (latent.dtype,), latent.device)
-    check.shape(names[1], latent, (*latent.shape[:2], plan.v_dim), "with the plan's head_dim_ckv")
-    check.shape(names[2], rotary, (*latent.shape[:2], plan.dim - plan.v_dim), "with the plan's head_dim_kpe")
-    return latent, rotary
+    return check.tensor(names[1], latent, check.STORED, dims=(3,)), check.tensor(names[2], rotary, (latent.dtype,))
+
+
+def _check_parts(plan: Plan, latent_name: str, latent: Tensor, rotary_name: str, rotary: Tensor) -> None:
+    assert plan.v_dim is not None
+    check.tensor(rotary_name, rotary, (latent.dtype,), latent.device)
+    check.shape(latent_name, latent, (*latent.shape[:2], plan.v_dim), "with the plan's head_dim_ckv")
+    check.shape(rotary_name, rotary, (*latent.shape[:2], plan.dim - plan.v_dim), "with the plan's head_dim_kpe")

@@ -1,5 +1,7 @@
-"""FlashInfer's `norm` module: RMSNorm. `enable_pdl` and `backend` change nothing."""
+"""FlashInfer's `norm` module. `enable_pdl` and `backend` change nothing."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..._fused import arguments
@@ -9,7 +11,15 @@ from ..._runtime import checks as check
 from ..._runtime import replay
 from . import _results
 
-__all__ = ["fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "gemma_rmsnorm", "rmsnorm"]
+__all__ = [
+    "fused_add_rmsnorm",
+    "fused_add_rmsnorm_quant",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "layernorm",
+    "rmsnorm",
+    "rmsnorm_quant",
+]
 
 
 def rmsnorm(
@@ -44,6 +54,56 @@ def gemma_fused_add_rmsnorm(
 ) -> None:
     """`fused_add_rmsnorm` that multiplies by `1 + weight`."""
     _add_and_normalize(input, residual, weight, eps, True)
+
+
+def rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scale: float | Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """Writes `rmsnorm(input) / scale` into the fp8 tensor `out`, clamped to its range."""
+    _quantize(out, check.tensor("input", input, check.FLOATS), weight, scale, eps)
+
+
+def fused_add_rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    scale: float | Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """Adds `input` to `residual`, and writes `rmsnorm_quant` of that sum into `out`."""
+    check.tensor("input", input, check.FLOATS)
+    _results.checked("residual", check.tensor("residual", residual, (input.dtype,)), input)
+    total = input.float() + residual
+    _quantize(out, total, weight, scale, eps)
+    residual.copy_(total)
+
+
+def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> Tensor:
+    """torch's layer norm of `input [..., width]`, computed in fp32. `gemma` is the weight, and `beta` the bias."""
+    arguments.features("input", input)
+    for name, tensor in ("gemma", gemma), ("beta", beta):
+        check.tensor(name, tensor, check.FLOATS, input.device)
+        check.shape(name, tensor, input.shape[-1:], "the last dimension of input")
+    eps = arguments.epsilon("eps", eps)
+    return F.layer_norm(input.float(), input.shape[-1:], gemma.float(), beta.float(), eps).to(input.dtype)
+
+
+def _quantize(out: Tensor, x: Tensor, weight: Tensor, scale: float | Tensor, eps: float) -> None:
+    check.tensor("out", out, check.FP8, x.device)
+    check.shape("out", out, x.shape, "that of input")
+    check.writable("out", out)
+    factor, factors = check.head_scale("scale", scale, x.device, 1)
+    normalized = _normalize(x.float(), weight, eps, None, False)
+    normalized /= factor if factors is None else factors
+    largest = torch.finfo(out.dtype).max
+    out.copy_(normalized.clamp_(-largest, largest))
 
 
 # Replay is safe for both: where a result is copied, the kernel wrote to memory that is neither passed nor returned.
