@@ -29,7 +29,7 @@ BUILD_PY := $(shell $(PYTHON) -c 'import tomllib' 2>/dev/null && echo $(PYTHON) 
 
 .PHONY: build venv demo bench test test-sweep models-page test-compile test-kernels-ci test-oldest test-originals
 .PHONY: test-vllm lint api check-builder check-flake check-workflows publish
-.PHONY: install-builder install-other-versions install-vllm
+.PHONY: install-builder install-other-versions install-other-projects
 
 build: $(if $(filter $(PY),$(BUILD_PY)),$(ENV))
 	$(BUILD_PY) tools/build.py
@@ -112,7 +112,7 @@ publish: $(ENV)
 # The checks install what they need. .ci/run makes these ahead of them, in the background.
 install-builder: $(BUILDER)
 install-other-versions: $(TRITON_DIR) $(OLDEST_DIR)/.installed
-install-vllm: $(VLLM_DIR)/.installed
+install-other-projects: $(VLLM_DIR)/.installed $(ORIGINALS_DIR)
 
 .venv/.installed: requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit("infer-ops needs Python 3.10 or later: set PYTHON" if sys.version_info < (3, 10) else 0)'
