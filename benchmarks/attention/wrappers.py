@@ -66,11 +66,17 @@ ROWS: list[tuple[str, Prepare, str]] = [
 def wrappers(ops: Any) -> str:
     """FlashInfer's batch wrappers: the wall time of `plan` and `run`, in µs"""
     workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+    batches = [PagedBatch(PAGED[workload]._replace(page_size=16)) for _, _, workload in ROWS]
+    ours = [
+        prepare(ops.compat.flashinfer, batch, workspace) for (_, prepare, _), batch in zip(ROWS, batches, strict=True)
+    ]
+    # On all cores. One by one, compiling would take most of the page's time.
+    precompile = importlib.import_module(f"{ops.__name__}._runtime.precompile").precompile
+    precompile([functools.partial(_step, *step, 1) for step in ours], workspace.device)
     rows = []
-    reasons = {}
-    for wrapper, prepare, workload in ROWS:
-        batch = PagedBatch(PAGED[workload]._replace(page_size=16))
-        steps = {OURS: _checked(prepare(ops.compat.flashinfer, batch, workspace), batch)}
+    reasons: dict[str, None] = {}  # each once, in order
+    for (wrapper, prepare, workload), batch, our_step in zip(ROWS, batches, ours, strict=True):
+        steps = {OURS: _checked(our_step, batch)}
         try:
             steps[PEER] = _checked(prepare(importlib.import_module("flashinfer"), batch, workspace), batch)
         except Exception as error:
