@@ -31,13 +31,13 @@ class Extend(Batch):
             self.buffers.append(buffer)
             self.fresh.append(torch.cat([x[n:] for x, n in zip(parts, self.prefixes, strict=True)]))
 
-    def run(self, ops, causal=True, masks=None, **options):
+    def run(self, ops, causal=True, masks=None, longest=None, **options):
         q = torch.cat(self.q)
         out = poison((*q.shape[:2], self.v[0].shape[2]), q.dtype, self.device)
         sums = [running_sum(lengths, self.device) for lengths in (self.q_lens, self.prefixes)]
         flat = masks and torch.cat([mask.flatten() for mask in masks])
         starts = masks and running_sum([mask.numel() for mask in masks], self.device).long()
-        arguments = *self.fresh, out, *self.buffers, *sums, self.slots, flat, causal, starts, max(self.q_lens)
+        arguments = *self.fresh, out, *self.buffers, *sums, self.slots, flat, causal, starts, longest or max(self.q_lens)
         assert ops.extend_attention_fwd(q, *arguments, **options) is None
         return out
 
@@ -59,6 +59,19 @@ def test_signature_is_the_originals(ops):
         "mask_indptr max_len_extend sm_scale logit_cap skip_prefix_custom_mask config k_scale v_scale "
         "sliding_window_size sinks window_kv_offsets xai_temperature_len force_v2_prefill"
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("longest", [1, 128, 130, 400, 10**9])
+def test_a_wrong_max_len_extend_changes_no_result(ops, longest):
+    lengths = [(400, 900), (0, 30), (128, 128), (1, 600), (257, 300)]
+    batch = Extend(torch.device("cuda"), lengths, heads=(4, 2), dims=(128, 128))
+    batch.expect(batch.run(ops, longest=longest), causal)
+
+
+def test_one_request_of_many_tiles_among_decodes(ops, device):
+    batch = Extend(device, [(1, 9)] * 3 + [(17, 70), (0, 4), (8, 8), (9, 90)] + [(1, 40)] * 4, heads=(4, 1))
+    batch.expect(batch.run(ops), causal)
 
 
 @LENGTHS

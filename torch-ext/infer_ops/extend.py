@@ -47,6 +47,7 @@ def extend_attention_fwd(
         kv_indices: the slot of each cached token.
         custom_mask: flat, non-zero where visible: `[E, offset + P + E]` for each request, from `mask_indptr[b]` on.
             It replaces `is_causal`, and covers the cached tokens only if `skip_prefix_custom_mask` is False.
+        max_len_extend: the largest E. It helps to share out the work, and a wrong one costs only time.
         sm_scale: None or 0 is `D ** -0.5`.
         logit_cap: a soft cap, if positive.
         k_scale: what the cached keys, and only those, are multiplied by. `v_scale` is the same for the values.
@@ -56,14 +57,13 @@ def extend_attention_fwd(
         xai_temperature_len: if positive, the logits of a query at position t beyond it are multiplied by
             `log(t) / log(xai_temperature_len)`.
 
-    `max_len_extend`, `config` and `force_v2_prefill` tune the original's kernels. Here they change nothing.
+    `config` and `force_v2_prefill` tune the original's kernels. Here they change nothing.
     """
     check.tensor("kv_indices", kv_indices, check.INDICES)
     is_causal = check.flag("is_causal", is_causal)
     scale = check.number_unless_off("sm_scale", sm_scale)
-    call = _attention.extend(
-        q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices, scale
-    )
+    tensors = q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices
+    call = _attention.extend(*tensors, scale, max_len_extend)
     window = _attention.set_extend_options(call, logit_cap, sliding_window_size, sinks, xai_temperature_len)
     _attention.set_kv_scales(call, k_scale, v_scale)
     is_causal = is_causal and custom_mask is None

@@ -147,9 +147,8 @@ class Visibility(Reach):
 
     # [batch, 2] of (a, b), unused where a < 0: each query also sees up to key a - 1, and from position a on, b - 1.
     boundaries: Tensor | None = None
-    key_ranges: Tensor | None = (
-        None  # [B, T, 2], contiguous: a query sees no key before the first, or from the second on
-    )
+    # [B, T, 2], contiguous: a query sees no key before the first, or from the second on.
+    key_ranges: Tensor | None = None
     tree_mask: Tensor | None = None  # int64 [B, T]; bit j: the query sees its sequence's j-th new token
 
     # Either [batch or 1, H or 1, queries or 1, keys or 1], or flat: then (i, j) of a sequence with m keys is element
@@ -260,10 +259,9 @@ class Tuning:
     batch_invariant: bool = False  # then there are no fresh keys, no tree and no carry
     num_splits: int = 0  # 0: the back end chooses
     scratch_bytes: int = 2**26  # the most that it may then spend on them
-    expand_bytes: int = (
-        2**28
-    )  # the most that a prefill may spend on expanding fp8 or 4-bit keys, or on the survey of a mask
+    expand_bytes: int = 2**28  # the most that a prefill may spend on expanding its keys, or on the survey of a mask
     even_lengths: bool = False  # the caller knows that the sequences are about equally long, so no plan would help
+    longest_queries: int = 0  # of a packed sequence, if the caller has told. A wrong number costs only time
 
 
 @dataclass(slots=True)

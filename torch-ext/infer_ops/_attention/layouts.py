@@ -93,6 +93,7 @@ def extend(
     kv_indptr: Tensor,
     kv_indices: Tensor | None,
     scale: float | None,
+    max_len_extend: object = None,
 ) -> AttentionCall:
     """Packed queries on a cached prefix, then on their own keys. Without `kv_indices` the buffers are packed."""
     check.tensor("q_extend", q, check.FLOATS, dims=(3,))
@@ -110,6 +111,8 @@ def extend(
     call.kv.fresh_v = _rows(v)
     call.kv.cu_seqlens = check.running_sum("kv_indptr", kv_indptr, q.device, call.queries.batch)
     call.outputs.clear_padding = False
+    if isinstance(max_len_extend, int) and 0 < max_len_extend <= q.shape[0]:
+        call.tuning.longest_queries = max_len_extend
     if kv_indices is not None:
         _use_slots_as_pages(call.kv)
         call.kv.page_table = check.vector("kv_indices", kv_indices, q.device)[None]

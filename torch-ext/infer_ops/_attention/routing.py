@@ -48,10 +48,14 @@ def _clear(call: AttentionCall) -> None:
 
 def _launch_on_hopper(call: AttentionCall, card: Card) -> None:
     """In a packed batch, short sequences go to the portable kernel. Here each would take a whole tile for each head."""
-    if not call.queries.is_packed or not splits.can_plan(call):
+    queries = call.queries
+    short_queries = max(SHORT_ROWS // call.group, 1)
+    shortest = 0
+    if call.tuning.longest_queries:
+        shortest = queries.tokens - (queries.batch - 1) * call.tuning.longest_queries
+    if not queries.is_packed or not splits.can_plan(call) or shortest > short_queries:
         hopper.attend(call, card)
         return
-    short_queries = max(SHORT_ROWS // call.group, 1)
     hopper.attend(call, card, least_queries=short_queries + 1)
     portable.attend(call, card, most_queries=short_queries)
 
@@ -73,6 +77,7 @@ _SHARED_FEATURES = frozenset(
         "tuning.batch_invariant",
         "tuning.even_lengths",
         "tuning.expand_bytes",
+        "tuning.longest_queries",
         "tuning.num_splits",
         "tuning.scratch_bytes",
     }

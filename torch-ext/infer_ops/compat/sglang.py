@@ -58,7 +58,7 @@ def extend_attention_fwd(
         block_boundaries: `[B, 2]` positions (a, b). Every query also sees the keys before a, and from position a on
             those before b. A negative a, a `custom_mask` or `is_causal=False` turns it off.
 
-    `max_len_extend`, `page_size`, `extend_seq_lens_cpu` and `bf16_dot` tune the original. Here they change nothing.
+    `page_size`, `extend_seq_lens_cpu` and `bf16_dot` tune the original. Here they change nothing.
     """
     for name, value in ("score_mod", score_mod), ("aux_tensors", aux_tensors):
         if value is not None:
@@ -73,7 +73,7 @@ def extend_attention_fwd(
         v_extend = _unread(q_extend, "v_buffer", v_buffer)
     scale = check.number_unless_off("sm_scale", sm_scale)
     call = _attention.extend(
-        q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, slots, scale
+        q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, slots, scale, max_len_extend
     )
     call.visibility.skip_cached = check.flag("skip_prefix", skip_prefix)
     call.visibility.skip_fresh = skip_extend

@@ -7,7 +7,7 @@ start from the last, and an idle program would hold up a busy one.
 import triton
 import triton.language as tl
 
-from ..._kv.kernels.sequences import find_keys, find_queries, read_length
+from ..._kv.kernels.sequences import find_few_queries, find_keys, find_queries, read_length
 from .common import segments
 from .specs import PLAN_FIELDS, PLAN_SEQUENCES
 
@@ -71,7 +71,11 @@ def make_plan(
     keys = keys.to(tl.float32)
     tiles = tl.where(q_count <= most_queries, tl.cdiv(q_count * GROUP, ROWS), 0)
     share = tl.maximum(tl.sum(keys * tiles) / shares, least_keys)
-    splits = tl.where(tiles > 0, tl.maximum((keys / share + 0.5).to(tl.int32), 1), 1)
+    nearest = tl.maximum((keys / share + 0.5).to(tl.int32), 1)
+    fewer = tl.maximum((keys / share).to(tl.int32), 1)
+    # A few programs more than the card runs at once would run alone at the end.
+    rounds_down = (tl.sum(tiles * nearest) > shares) & (tl.sum(tiles * fewer) <= shares)
+    splits = tl.where(tiles > 0, tl.where(rounds_down, fewer, nearest), 1)
 
     ends = tl.cumsum(tiles * splits, 0)
     starts = ends - tiles * splits
@@ -102,6 +106,7 @@ def read_plan(plan: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def find_tile(
     slot: tl.tensor,
+    slots: tl.tensor,
     split: tl.tensor,
     splits: tl.tensor,
     plan: tl.tensor | None,
@@ -110,10 +115,13 @@ def find_tile(
     tokens: tl.tensor,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
+    FEW_QUERIES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """What `read_plan` gives, with or without a plan."""
-    if plan is None:
-        sequence, q_start, q_count, tile = find_queries(slot, cu_seqlens, batch, tokens, GROUP, ROWS)
-    else:
+    """What `read_plan` gives, with or without a plan. Kernels start from the last of the `slots`."""
+    if plan is not None:
         sequence, q_start, q_count, tile, split, splits = read_plan(plan, slot)
+    elif FEW_QUERIES and cu_seqlens is not None:
+        sequence, q_start, q_count, tile = find_few_queries(slots - 1 - slot, cu_seqlens, batch, tokens, GROUP, ROWS)
+    else:
+        sequence, q_start, q_count, tile = find_queries(slot, cu_seqlens, batch, tokens, GROUP, ROWS)
     return sequence, q_start, q_count, tile, split, splits

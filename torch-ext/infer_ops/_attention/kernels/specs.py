@@ -64,6 +64,7 @@ class Features(Constant):
     mask_bits: bool
     clear_padding: bool
     carry: bool
+    one_loop: bool  # for the cached and the fresh keys
     invariant: bool
     dependent_launch: bool  # the merge kernel may start before this one ends
 
@@ -143,3 +144,8 @@ class HopperSpec(Constant):
     carry: bool
     invariant: bool
     clear_padding: bool
+
+    @property
+    def may_be_even(self) -> bool:
+        """Whether the kernel takes `sequence_slots`, which has no slots for padding, and none that a survey knows."""
+        return self.fresh and not self.clear_padding and not self.list_lanes

@@ -93,6 +93,9 @@ def _launch(
     outputs = call.outputs
     outer, _, heads, _ = queries.q.shape
     slots = _slots(call, ROWS * spec.consumers)
+    sequence_slots = _sequence_slots(call, spec, slots)
+    if sequence_slots:
+        slots = queries.batch * sequence_slots
     lanes = outer * heads
     lane_keys = max(kv.capacity, 1)
     if kv.cu_seqlens is None:
@@ -147,6 +150,7 @@ def _launch(
         lanes=lanes,
         section_lanes=section_lanes,
         slots=slots,
+        sequence_slots=sequence_slots,
         left=visibility.left,
         right=visibility.right,
         least_queries=least_queries,
@@ -165,6 +169,13 @@ def _slots(call: AttentionCall, tile_rows: int) -> int:
     if queries.is_packed:
         return queries.tokens // tile_rows + queries.batch + 2
     return ceil_div(queries.tokens, tile_rows)
+
+
+def _sequence_slots(call: AttentionCall, spec: HopperSpec, slots: int) -> int:
+    """If packed sequences are about equally long, each gets as many slots as the longest, and few are idle. Else 0."""
+    batch = call.queries.batch
+    each = ceil_div(call.tuning.longest_queries, ROWS * spec.consumers)
+    return each if spec.may_be_even and batch > 1 and batch * each < slots else 0
 
 
 def _with_values(call: AttentionCall, columns: slice) -> AttentionCall:

@@ -13,6 +13,44 @@ def read_length(pointer: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _find_owner(
+    slot: tl.tensor,
+    cu_seqlens: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPARE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The last sequence s whose `first token * GROUP // ROWS + SPARE * (s + 1)` the slot reaches, and its tokens."""
+    sequence = slot * 0 - 1
+    highest = batch
+    start = slot * 0
+    end = tokens
+    while sequence < highest:
+        middle = (sequence + highest + 1) >> 1
+        first = read_length(cu_seqlens + middle, tokens)
+        reached = first * GROUP // ROWS + SPARE * (middle + 1) <= slot
+        sequence = tl.where(reached, middle, sequence)
+        start = tl.where(reached, first, start)
+        highest = tl.where(reached, highest, middle - 1)
+        end = tl.where(reached, end, first)
+    return sequence, start, end - start
+
+
+@triton.jit
+def own_tokens(
+    sequence: tl.tensor, cu_seqlens: tl.tensor, batch: tl.tensor, tokens: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first token and the token count of a packed sequence from -1 to `batch`."""
+    start = read_length(cu_seqlens + tl.maximum(sequence, 0), tokens)
+    end = read_length(cu_seqlens + tl.minimum(sequence + 1, batch), tokens)
+    start = tl.where(sequence < 0, 0, start)
+    end = tl.where(sequence < batch, end, tokens)
+    return start, end - start
+
+
+@triton.jit
 def find_queries(
     slot: tl.tensor,
     cu_seqlens: tl.tensor | None,
@@ -34,20 +72,28 @@ def find_queries(
         count = tokens
         tile = slot % tiles
     else:
-        sequence = slot * 0 - 1
-        highest = batch
-        start = slot * 0
-        end = tokens
-        while sequence < highest:
-            middle = (sequence + highest + 1) >> 1
-            first = read_length(cu_seqlens + middle, tokens)
-            reached = first * GROUP // ROWS + middle < slot
-            sequence = tl.where(reached, middle, sequence)
-            start = tl.where(reached, first, start)
-            highest = tl.where(reached, highest, middle - 1)
-            end = tl.where(reached, end, first)
-        count = end - start
+        sequence, start, count = _find_owner(slot, cu_seqlens, batch, tokens, GROUP, ROWS, 1)
         tile = slot - (start * GROUP // ROWS + sequence + 1)
+    return sequence, start, count, tile
+
+
+@triton.jit
+def find_few_queries(
+    slot: tl.tensor, cu_seqlens: tl.tensor, batch: tl.tensor, tokens: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """As `find_queries`, with as many slots, in an order that suits packed sequences of one tile.
+
+    The first tiles of all sequences come first, and need no bisection. The slots for further tiles follow, so that
+    no idle program stands between the busy ones.
+    """
+    further = slot - (batch + 2)
+    if further < 0:
+        sequence = tl.where(slot <= batch, slot, -1)
+        start, count = own_tokens(sequence, cu_seqlens, batch, tokens)
+        tile = slot * 0
+    else:
+        sequence, start, count = _find_owner(further, cu_seqlens, batch, tokens, GROUP, ROWS, 0)
+        tile = 1 + further - start * GROUP // ROWS
     return sequence, start, count, tile
 
 

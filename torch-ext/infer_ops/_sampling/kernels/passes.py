@@ -71,18 +71,18 @@ def group_at(row: Row, place: tl.tensor, active: tl.tensor, SPEC: tl.constexpr) 
 
 
 @triton.jit
-def _fetch(row: Row, first: tl.tensor, active: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    group = group_at(row, first + tl.arange(0, SPEC.tile), active, SPEC)
+def _fetch(row: Row, first: tl.tensor, active: tl.tensor, SPEC: tl.constexpr, STRIDE: tl.constexpr = 1) -> tl.tensor:
+    group = group_at(row, first + STRIDE * tl.arange(0, SPEC.tile), active, SPEC)
     return rows.fetch(row, rows.tokens_of(group, SPEC), SPEC)
 
 
 @triton.jit
 def _advance(
-    row: Row, fetched: tl.tensor, first: tl.tensor, active: tl.tensor, SPEC: tl.constexpr
+    row: Row, fetched: tl.tensor, first: tl.tensor, active: tl.tensor, SPEC: tl.constexpr, STRIDE: tl.constexpr = 1
 ) -> tuple[tl.tensor, ...]:
     """Starts to load the next tile. Returns that, and the tokens and logits of the `fetched` one."""
-    ahead = _fetch(row, first + SPEC.tile, active, SPEC)
-    group = group_at(row, first + tl.arange(0, SPEC.tile), active, SPEC)
+    ahead = _fetch(row, first + STRIDE * SPEC.tile, active, SPEC, STRIDE)
+    group = group_at(row, first + STRIDE * tl.arange(0, SPEC.tile), active, SPEC)
     token = rows.tokens_of(group, SPEC)
     return ahead, token, rows.adjust(row, fetched, token, group, SPEC)
 
@@ -128,20 +128,26 @@ def _add_each(sums: tl.tuple, levels: tl.tuple, logits: tl.tensor, units: tl.ten
 
 @triton.jit
 def measure(
-    row: Row, top: tl.tensor, active: tl.tensor, levels: tl.tuple, by_weight: tl.tensor, SPEC: tl.constexpr
+    row: Row,
+    top: tl.tensor,
+    active: tl.tensor,
+    levels: tl.tuple,
+    by_weight: tl.tensor,
+    STRIDE: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """The weight, or the count, of the logits that reach each level."""
+    """The weight, or the count, of the logits that reach each level. With a stride, an estimate from fewer groups."""
     sums = ()
     for _ in tl.static_range(len(levels)):
         sums = sums + (tl.zeros([SPEC.tile * SPEC.width // 4], tl.float32),)
-    fetched = _fetch(row, 0, active, SPEC)
-    for first in range(0, active, SPEC.tile):
-        fetched, token, logits = _advance(row, fetched, first, active, SPEC)
+    fetched = _fetch(row, 0, active, SPEC, STRIDE)
+    for first in range(0, active, SPEC.tile * STRIDE):
+        fetched, token, logits = _advance(row, fetched, first, active, SPEC, STRIDE)
         units = tl.where(by_weight, rows.weight(logits, top, row, SPEC), 1.0)
         sums = _add_each(sums, levels, logits, units)
     totals = ()
     for n in tl.static_range(len(levels)):
-        totals = totals + (tl.sum(sums[n], 0),)
+        totals = totals + (STRIDE * tl.sum(sums[n], 0),)
     return totals
 
 

@@ -5,7 +5,8 @@ measure is the count of tokens for top-k, and their weight for top-p.
 
 The search runs on *keys*, which number the floats in order. It keeps a *band* of keys, `[low, high)`, that holds the
 answer. The summary gives a first band. While that holds more logits than fit in registers, a pass over the active
-groups narrows it. Then its logits are listed, and bisected in registers.
+groups narrows it. Then its logits are listed, and bisected in registers. If the cut keeps thousands of tokens, passes
+over a sample of the groups first tell where to look.
 """
 
 from typing import Any, NamedTuple
@@ -20,6 +21,9 @@ from .rows import Cut, Row
 
 CANDIDATES = tl.constexpr(layout.CANDIDATES)
 PIVOTS = tl.constexpr(4)  # the keys that one pass tries
+SAMPLE_STRIDE = tl.constexpr(8)
+SAMPLE_PASSES = tl.constexpr(3)
+SAMPLED_FROM = tl.constexpr(2 * layout.CANDIDATES)  # a target. No token adds more than 1, so a sample is then fair
 # Sums over the list are in fixed point, which makes them exact, and leaves the low bits of an int64 for a count.
 FIXED_ONE = tl.constexpr(2.0**40)
 FIXED_UNIT = tl.constexpr(2**40)  # the same, as an integer
@@ -96,6 +100,11 @@ def _bound_by_weight(row: Row, summary: Summary, target: tl.tensor, floor: tl.te
 
 
 @triton.jit
+def _inside(band: Band, key: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(key, band.low + 1), band.high - 1).to(tl.int32)
+
+
+@triton.jit
 def _pivot(
     band: Band, summary: Summary, least: tl.tensor, turn: tl.tensor, N: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
@@ -113,22 +122,35 @@ def _pivot(
     pivot = _key(start + share * (_value(band.high - 1, SPEC) - start), SPEC)
     even = band.low + (band.high.to(tl.int64) - band.low) * (N + 1) // (PIVOTS + 1)
     pivot = tl.where(turn < 3, pivot.to(tl.int64) + N // 2, even)
-    return tl.minimum(tl.maximum(pivot, band.low + 1), band.high - 1).to(tl.int32)
+    return _inside(band, pivot)
+
+
+@triton.jit
+def _pivots(band: Band, summary: Summary, turn: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    least = _least_peak(summary)
+    pivots = ()
+    for n in tl.static_range(PIVOTS):
+        pivots = pivots + (_pivot(band, summary, least, turn, n, SPEC),)
+    return pivots
 
 
 @triton.jit
 def _narrow(
-    row: Row, summary: Summary, active: tl.tensor, band: Band, by_weight: tl.tensor, turn: tl.tensor, SPEC: tl.constexpr
+    row: Row,
+    summary: Summary,
+    active: tl.tensor,
+    band: Band,
+    pivots: tl.tuple,
+    by_weight: tl.tensor,
+    STRIDE: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> Band:
     """One pass that measures the row at `low` and at each pivot."""
-    least = _least_peak(summary)
-    keys = (band.low,)
-    levels = (_value(band.low, SPEC),)
-    for n in tl.static_range(PIVOTS):
-        pivot = _pivot(band, summary, least, turn, n, SPEC)
-        keys = keys + (pivot,)
-        levels = levels + (_value(pivot, SPEC),)
-    measures = passes.measure(row, summary.top, active, levels, by_weight, SPEC)
+    keys = (band.low,) + pivots
+    levels = ()
+    for n in tl.static_range(PIVOTS + 1):
+        levels = levels + (_value(keys[n], SPEC),)
+    measures = passes.measure(row, summary.top, active, levels, by_weight, STRIDE, SPEC)
 
     low = band.low
     high = band.high
@@ -152,6 +174,38 @@ def _least_unit(row: Row, summary: Summary, band: Band, by_weight: tl.tensor, SP
 
 
 @triton.jit
+def _most_logits(row: Row, summary: Summary, band: Band, by_weight: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """How many the band may hold."""
+    at_most = (band.reached - band.above) / _least_unit(row, summary, band, by_weight, SPEC)
+    return tl.minimum(at_most, 1e9).to(tl.int32)
+
+
+@triton.jit
+def _pivots_from_sample(
+    row: Row, summary: Summary, active: tl.tensor, band: Band, by_weight: tl.tensor, SPEC: tl.constexpr
+) -> tl.tuple:
+    """Keys around the sample's answer, with most of a list between each two."""
+    rough = band
+    size = active * SPEC.width
+    turn = active * 0
+    while (turn < SAMPLE_PASSES) & (size > SAMPLE_STRIDE * CANDIDATES) & (rough.high > rough.low + 1):
+        rough = _narrow(
+            row, summary, active, rough, _pivots(rough, summary, turn, SPEC), by_weight, SAMPLE_STRIDE, SPEC
+        )
+        size = _most_logits(row, summary, rough, by_weight, SPEC)
+        turn += 1
+    start = _value(rough.low, SPEC)
+    width = _value(rough.high - 1, SPEC) - start
+    guess = (rough.reached - rough.target) / tl.maximum(rough.reached - rough.above, 1e-30)
+    step = 0.75 * CANDIDATES / tl.maximum(size, 1)
+    pivots = ()
+    for n in tl.static_range(PIVOTS):
+        pivot = _key(start + (guess + (n - (PIVOTS - 1) / 2) * step) * width, SPEC)
+        pivots = pivots + (_inside(band, pivot.to(tl.int64) + n // 2),)
+    return pivots
+
+
+@triton.jit
 def _isolate(
     row: Row, summary: Summary, active: tl.tensor, band: Band, by_weight: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[Band, tl.tensor]:
@@ -164,9 +218,12 @@ def _isolate(
             size = passes.gather(row, active, _value(band.low, SPEC), _value(band.high, SPEC), SPEC)
         is_done = (size <= CANDIDATES) | (band.high == band.low + 1)
         if ~is_done:
-            band = _narrow(row, summary, active, band, by_weight, turn, SPEC)
-            at_most = (band.reached - band.above) / _least_unit(row, summary, band, by_weight, SPEC)
-            size = tl.minimum(at_most, 1e9).to(tl.int32)
+            if (turn == 0) & (band.target >= SAMPLED_FROM):
+                pivots = _pivots_from_sample(row, summary, active, band, by_weight, SPEC)
+            else:
+                pivots = _pivots(band, summary, turn, SPEC)
+            band = _narrow(row, summary, active, band, pivots, by_weight, 1, SPEC)
+            size = _most_logits(row, summary, band, by_weight, SPEC)
             turn += 1
     return band, size
 

@@ -138,7 +138,7 @@ def consume(
     row = PART * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, blocks.layout(KEYS)))
     q_use = gl.to_tensor(PART)  # the next use of the queries' ring
     use = gl.to_tensor(0)  # and of the keys' and the values'
-    for turn in range(schedule.rounds(work)):
+    for turn in range(schedule.rounds(work, SPEC)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
             token = item.q_first + row

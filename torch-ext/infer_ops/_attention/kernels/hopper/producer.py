@@ -52,7 +52,7 @@ def produce(
     q, k, v = inputs
     q_use = gl.to_tensor(0)
     use = gl.to_tensor(0)
-    for turn in range(schedule.rounds(work)):
+    for turn in range(schedule.rounds(work, SPEC)):
         item = schedule.item(work, turn, SPEC)
         if item.q_first < item.q_end:
             if SPEC.list_lanes:

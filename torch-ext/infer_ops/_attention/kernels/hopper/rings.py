@@ -54,6 +54,13 @@ def claim(ring: Ring, use: gl.tensor) -> gl.tensor:
 
 
 @jit
+def publish(ring: Ring, use: gl.tensor) -> None:
+    """For a writer that stores from its registers. Copies tell the barrier themselves."""
+    stage, _ = _slot(ring, use)
+    mbarrier.arrive(ring.full.index(stage))
+
+
+@jit
 def acquire(ring: Ring, use: gl.tensor) -> gl.tensor:
     """The stage, once it may be read."""
     stage, phase = _slot(ring, use)

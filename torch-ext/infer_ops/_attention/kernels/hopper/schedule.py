@@ -3,11 +3,14 @@
 A lane is one head of one batch entry. Lanes are taken in sections whose keys fit in L2, and a section's items are
 ordered by length. Programs take items in a zigzag, so a long item in one round meets a short one in the next.
 Sections alternate in direction, which keeps neighbouring items alike and ends on the shortest.
+
+With `sequence_slots`, each packed sequence has that many slots in a lane, and a program has one slot. If the sequence
+has more tiles than slots, they take them in turns.
 """
 
 from typing import Any, NamedTuple
 
-from ...._kv.kernels.sequences import find_keys, find_queries
+from ...._kv.kernels.sequences import find_keys, find_queries, own_tokens
 from ..common import reach
 from . import lists
 from .versions import gl, jit
@@ -17,6 +20,7 @@ class Work(NamedTuple):
     lanes: Any
     section_lanes: Any
     slots: Any  # tiles in a lane, idle ones included
+    sequence_slots: Any  # or 0
     batch: Any
     tokens: Any
     capacity: Any
@@ -61,12 +65,18 @@ class Item(NamedTuple):
 
 
 @jit
-def rounds(work: Work) -> gl.tensor:
+def rounds(work: Work, SPEC: gl.constexpr) -> gl.tensor:
     """How many items this program takes."""
     items = work.lanes * work.slots
     programs = gl.num_programs(0)
     whole = items // programs
-    return whole + (_index(whole) < items).to(gl.int32)
+    count = whole + (_index(whole) < items).to(gl.int32)
+    if SPEC.may_be_even:
+        if work.sequence_slots > 0:
+            _, _, _, _, q_count, tile = _find_even_tile(work, 0)
+            tiles_left = gl.maximum(gl.cdiv(q_count, 64 * SPEC.consumers) - tile, 0)
+            count = gl.cdiv(tiles_left, work.sequence_slots)
+    return count
 
 
 @jit
@@ -97,22 +107,51 @@ def _range_bounds(
 
 
 @jit
-def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
-    index = _index(turn)
+def _lane_and_slot(work: Work, index: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     section = index // (work.section_lanes * work.slots)
     rest = index % (work.section_lanes * work.slots)
     first_lane = section * work.section_lanes
     width = gl.minimum(work.section_lanes, work.lanes - first_lane)
-    lane = first_lane + rest % width
     slot = rest // width
     sections_left = (work.lanes - 1 - first_lane) // work.section_lanes
-    slot = gl.where(sections_left % 2 == 0, work.slots - 1 - slot, slot)
+    return first_lane + rest % width, gl.where(sections_left % 2 == 0, work.slots - 1 - slot, slot)
 
-    ROWS: gl.constexpr = 64 * SPEC.consumers
-    q_outer = lane // SPEC.heads
+
+@jit
+def _find_any_tile(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, ...]:
+    lane, slot = _lane_and_slot(work, _index(turn))
+    flat_slot = lane // SPEC.heads * work.slots + slot
     sequence, q_start, q_count, tile = find_queries(
-        q_outer * work.slots + slot, work.cu_seqlens_q, work.batch, work.tokens, 1, ROWS
+        flat_slot, work.cu_seqlens_q, work.batch, work.tokens, 1, 64 * SPEC.consumers
     )
+    return lane, slot, sequence, q_start, q_count, tile
+
+
+@jit
+def _find_even_tile(work: Work, turn: gl.tensor) -> tuple[gl.tensor, ...]:
+    lane, slot = _lane_and_slot(work, gl.program_id(0))
+    sequence = slot // work.sequence_slots
+    q_start, q_count = own_tokens(sequence, work.cu_seqlens_q, work.batch, work.tokens)
+    return lane, slot, sequence, q_start, q_count, slot % work.sequence_slots + turn * work.sequence_slots
+
+
+@jit
+def _find_tile(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """The lane and the slot, and what `find_queries` gives."""
+    if not SPEC.may_be_even:
+        found = _find_any_tile(work, turn, SPEC)
+    elif work.sequence_slots > 0:
+        found = _find_even_tile(work, turn)
+    else:
+        found = _find_any_tile(work, turn, SPEC)
+    return found
+
+
+@jit
+def item(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> Item:
+    ROWS: gl.constexpr = 64 * SPEC.consumers
+    lane, slot, sequence, q_start, q_count, tile = _find_tile(work, turn, SPEC)
+    q_outer = lane // SPEC.heads
     is_real = (sequence >= 0) & (sequence < work.batch)
     sequence = gl.where(is_real, sequence, 0)
     kv_start, cached = find_keys(sequence, work.cu_seqlens_k, work.kv_starts, work.kv_lens, work.capacity)

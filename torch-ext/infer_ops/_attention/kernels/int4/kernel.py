@@ -73,9 +73,10 @@ def attend(
         tl.extra.cuda.gdc_launch_dependents()
     program = tl.program_id(0)
     kv_head = program % KV_HEADS
+    slots = tl.num_programs(0) // (KV_HEADS * splits)
     slot = (tl.num_programs(0) - 1 - program) // (KV_HEADS * splits)
     sequence, _, q_count, tile, split, splits = balance.find_tile(
-        slot, program // KV_HEADS % splits, splits, plan, None, batch, tokens, GROUP, ROWS
+        slot, slots, program // KV_HEADS % splits, splits, plan, None, batch, tokens, GROUP, ROWS, True
     )
     if tile * ROWS >= q_count * GROUP:
         return

@@ -11,7 +11,7 @@ from ..common import rows as tile_rows
 from ..common import segments, softmax
 from ..common.logits import Rows, Rules
 from ..common.softmax import LOG2_E, State
-from .sweep import LIST_HEADER, Queries, narrowed, sweep, sweep_listed
+from .sweep import LIST_HEADER, Fresh, Queries, narrowed, sweep, sweep_listed
 
 # What changes from call to call stays outside the records: Triton would compile a variant for its value there.
 _INTEGERS = [
@@ -142,9 +142,11 @@ def attend(
     split = program // (KV_HEADS * V_BLOCKS) % splits
     if FEATURES.invariant:
         split = splits - 1 - split  # the long segments go first, as they do in a plan
-    slot = (tl.num_programs(0) - 1 - program) // (KV_HEADS * V_BLOCKS * splits)
+    programs_per_slot = KV_HEADS * V_BLOCKS * splits
+    slots = tl.num_programs(0) // programs_per_slot
+    slot = (tl.num_programs(0) - 1 - program) // programs_per_slot
     sequence, q_start, q_count, tile, split, splits = balance.find_tile(
-        slot, split, splits, plan, cu_seqlens_q, batch, tokens, GROUP, ROWS
+        slot, slots, split, splits, plan, cu_seqlens_q, batch, tokens, GROUP, ROWS, not TILES.interior
     )
     is_real = (sequence >= 0) & (sequence < batch)
     if (tile * ROWS >= q_count * GROUP) | ~(is_real | FEATURES.clear_padding):
@@ -207,6 +209,7 @@ def attend(
     state = softmax.start(ROWS, TILES.v_block)
     v_first = v_block * TILES.v_block
     shared = (shared_low, shared_high)
+    fresh_source = Source(q_outer, q_start - cached, kv_head, kv_head, pages)  # its table is never read
     if CACHED is not None:
         table = None if page_table is None else page_table + sequence.to(tl.int64) * table_stride
         gain = _scaled(scale * k_factor * LOG2_E, k_scale, head, FEATURES.k_scale_run)
@@ -233,6 +236,9 @@ def attend(
                 )
                 acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
                 state = segments.fold(state, State(acc, peak, total))
+        elif FEATURES.one_loop:
+            fresh = Fresh(fresh_k, fresh_v, fresh_source, cached)
+            state = sweep(state, queries, k, v, source, rows, rules, low, high, shared, CACHED, TILES, FEATURES, fresh)
         else:
             stop = tl.minimum(high, cached)
             if lists is None:
@@ -247,9 +253,8 @@ def attend(
                 )
             acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
             state = State(acc, peak, total)
-    if FRESH is not None:
+    if FRESH is not None and not FEATURES.one_loop:
         queries = Queries(q_main, q_rest, _scaled(scale * LOG2_E, None, head, 1), v_first)
-        fresh_source = Source(q_outer, q_start - cached, kv_head, None, pages)
         fresh_low = tl.maximum(low, cached)
         state = sweep(
             state, queries, fresh_k, fresh_v, fresh_source, rows, rules, fresh_low, high, shared, FRESH, TILES, FEATURES
