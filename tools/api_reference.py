@@ -138,7 +138,7 @@ def _parameters(module: Module, function: ast.FunctionDef) -> list[str]:
     required: list[ast.expr | None] = [None] * (len(positional) - len(arguments.defaults))
     parameters = []
     for argument, default in zip(positional, [*required, *arguments.defaults], strict=True):
-        if argument.arg != "self":
+        if argument.arg != "self" or argument.annotation is not None:  # a plain function may name its first so
             parameters.append(_parameter(module, argument.arg, argument.annotation, default))
     if arguments.vararg:
         parameters.append(f"*{arguments.vararg.arg}")
