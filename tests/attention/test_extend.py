@@ -37,7 +37,17 @@ class Extend(Batch):
         sums = [running_sum(lengths, self.device) for lengths in (self.q_lens, self.prefixes)]
         flat = masks and torch.cat([mask.flatten() for mask in masks])
         starts = masks and running_sum([mask.numel() for mask in masks], self.device).long()
-        arguments = *self.fresh, out, *self.buffers, *sums, self.slots, flat, causal, starts, longest or max(self.q_lens)
+        arguments = (
+            *self.fresh,
+            out,
+            *self.buffers,
+            *sums,
+            self.slots,
+            flat,
+            causal,
+            starts,
+            longest or max(self.q_lens),
+        )
         assert ops.extend_attention_fwd(q, *arguments, **options) is None
         return out
 
