@@ -88,11 +88,25 @@ def plain_logits(model: Any, sequence: Tensor, count: int, **inputs: Any) -> Ten
 
 def check(model: Any, sequences: Tensor, count: int, top_k: int = 1, **inputs: Any) -> None:
     """In bf16, loops part at the first near tie. So each new token of the last row must be near the best `top_k`."""
+    worst = float(shortfalls(model, sequences, count, top_k, **inputs).max())
+    assert worst < 1.5, f"a token is {worst:.2f} standard deviations below the best; one at random is about 4"
+
+
+def check_mean(model: Any, sequences: Tensor, count: int) -> None:
+    """For runs that must differ from transformers' by more than rounding, which layers of random weights magnify.
+
+    Those are runs with 4-bit KV, and those in which a near tie between a few large experts falls the other way.
+    """
+    mean = float(shortfalls(model, sequences, count).mean())
+    assert mean < 3, f"the tokens are {mean:.2f} standard deviations below the best; random ones are about 4"
+
+
+def shortfalls(model: Any, sequences: Tensor, count: int, top_k: int = 1, **inputs: Any) -> Tensor:
+    """By how many standard deviations each new token of the last row misses transformers' best `top_k`."""
     logits = plain_logits(model, sequences[-1], count, **inputs)
     chosen = logits.gather(1, sequences[-1, -count:, None])[:, 0]
     lowest_allowed = logits.topk(top_k).values[:, -1]
-    worst = float(((lowest_allowed - chosen) / logits.std(1)).max())
-    assert worst < 1.5, f"a token is {worst:.2f} standard deviations below the best; one at random is about 4"
+    return (lowest_allowed - chosen) / logits.std(1)
 
 
 def show(*cells: str) -> list[str]:

@@ -38,7 +38,11 @@ def families(ops: Any, peers: Peers) -> str:
 
 def _against_the_floor(ops: Any, shape: shapes.Shape, rate: float) -> list[str]:
     model = shapes.build(shape)
-    run = calls.warm_runs(model, shapes.prompts(model, 1, TOKENS), NEW_TOKENS, ROUNDS, custom_generate=ops.hf.generate)
+    ids = shapes.prompts(model, 1, TOKENS)
+    first, *warm = (calls.run(model, ids, NEW_TOKENS, custom_generate=ops.hf.generate) for _ in range(1 + ROUNDS))
+    check = calls.check_mean if hasattr(model.config, "num_local_experts") else calls.check
+    check(model, first.sequences, NEW_TOKENS)
+    run = calls.medians(warm)
     ops.hf.release(model)
     floor = shapes.step_bytes(model, 1, TOKENS) / rate / 1000
     figures = cell(floor), cell(run.step), cell(floor / run.step, ".0%"), cell(run.first_token, ",.1f")

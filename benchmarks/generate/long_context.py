@@ -31,7 +31,8 @@ reference is a `PagedCache` in the same format with as many keys. The reference 
 copy its host bytes from pinned memory, at {{rate:.1f}} GB/s, and a step after {SHORT} tokens ({{short:.2f}} ms).
 """
 MILLION_NOTE = """\
-The two shorter prompts were really read. For the longest, the pages were filled with random numbers instead.
+The two shorter prompts were really read, and their times include compiling any kernel that a prompt of 16k does not
+need. For the longest, the pages were filled with random numbers instead.
 These tokens are not compared with transformers', whose loop cannot hold the context.
 """
 
@@ -45,12 +46,12 @@ def caches(ops: Any, peers: Peers) -> str:
     for kv_format in FORMATS:
         cache = ops.hf.PagedCache(model.config, kv_format=kv_format)
         run = _generate(ops, model, TOKENS, FEW_TOKENS, cache, is_warmed=True)
-        calls.check(model, run.sequences, FEW_TOKENS)
+        _check(model, run, kv_format)
         lines.append(_row(cache, run, run.stats.kv_bytes, None))
     for kv_format in FORMATS:
         cache = ops.hf.OffloadedCache(model.config, kv_format=kv_format)
         run = _generate(ops, model, TOKENS, FEW_TOKENS, cache, is_warmed=True)
-        calls.check(model, run.sequences, FEW_TOKENS)
+        _check(model, run, kv_format)
         read_bytes = sum(tensor.nbytes for name, tensor in cache._store.layers[0].export().items() if name != "dtype")
         copy_ms = read_bytes * model.config.num_hidden_layers / rate / 1e6
         lines.append(_row(cache, run, cache.device_bytes, copy_ms + short))
@@ -96,6 +97,11 @@ def _generate(ops: Any, model: Any, tokens: int, count: int, cache: Any, is_warm
         cache.reset()
     gc.collect()
     return calls.run(model, shapes.prompts(model, 1, tokens), count, **options)
+
+
+def _check(model: Any, run: Run, kv_format: str | None) -> None:
+    check = calls.check_mean if kv_format == "int4" else calls.check
+    check(model, run.sequences, FEW_TOKENS)
 
 
 def _row(cache: Any, run: Run, device_bytes: int, reference: float | None) -> list[str]:

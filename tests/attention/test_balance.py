@@ -37,15 +37,15 @@ def test_splits_follow_the_lengths(ops, device, plans):
     assert plans == [{0: 1, 1: 4, 2: 1, 3: 2, 4: 1}]
 
 
-def test_splits_are_rounded_down_if_they_then_all_run_at_once(ops, device, plans):
-    batch = Batch(device, [(1, 600), (1, 600), (1, 600), (1, 500)])
+@pytest.mark.parametrize("lengths, counts", [([520, 520, 160], [2, 2, 1]), ([380, 380, 320, 120], [2, 2, 2, 1])])
+def test_splits_are_rounded_down_to_fit_the_card_unless_they_get_long(ops, device, plans, lengths, counts):
+    batch = Batch(device, [(1, length) for length in lengths])
     batch.check(ops.paged_attention(torch.cat(batch.q), *batch.pages(16), return_lse=True), True)
-    assert plans == [{0: 1, 1: 1, 2: 1, 3: 1}]
+    assert plans == [dict(enumerate(counts))]
 
 
 @pytest.mark.parametrize("window", [None, 300])
-def test_several_tiles_of_a_sequence(ops, device, plans, window, monkeypatch):
-    monkeypatch.setattr(f"{ops.__name__}._attention.launch.tuning.resident_programs", lambda *_, **__: 24)
+def test_several_tiles_of_a_sequence(ops, device, plans, window):
     batch = Batch(device, [(1, 30), (11, 700), (0, 90), (2, 0), (3, 70)], (6, 2), (32, 160))
     batch.check(batch.packed(ops, causal=True, window=window), True, window)
     assert plans[0][1] > 1 and 2 not in plans[0]

@@ -73,9 +73,13 @@ def make_plan(
     share = tl.maximum(tl.sum(keys * tiles) / shares, least_keys)
     nearest = tl.maximum((keys / share + 0.5).to(tl.int32), 1)
     fewer = tl.maximum((keys / share).to(tl.int32), 1)
-    # A few programs more than the card runs at once would run alone at the end.
-    rounds_down = (tl.sum(tiles * nearest) > shares) & (tl.sum(tiles * fewer) <= shares)
-    splits = tl.where(tiles > 0, tl.where(rounds_down, fewer, nearest), 1)
+    splits = nearest
+    if tl.sum(tiles * nearest) > shares:
+        # The programs that do not fit the card would run alone at the end. Fewer are better, unless some get too long.
+        longest = tl.max(tl.where(tiles > 0, keys / fewer, 0.0))
+        if (tl.sum(tiles * fewer) <= shares) & (longest <= 1.5 * share):
+            splits = fewer
+    splits = tl.where(tiles > 0, splits, 1)
 
     ends = tl.cumsum(tiles * splits, 0)
     starts = ends - tiles * splits

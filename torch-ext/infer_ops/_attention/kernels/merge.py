@@ -188,35 +188,38 @@ def merge_planned(
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """The programs of a tile's first slot merge its splits, if it has several."""
+    """The programs of a tile's first slot merge its splits, if it has several. They take its rows in turns."""
     BLOCKS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
     KV_HEADS: tl.constexpr = HEADS // GROUP
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
     program = tl.program_id(0) // BLOCKS
     column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
-    own_row = program % row_blocks * ROWS + tl.arange(0, ROWS)
+    first_row = program % row_blocks * ROWS
     program = program // row_blocks
     sequence, q_start, q_count, tile, split, splits = read_plan(plan, program // KV_HEADS)
     if (split == 0) & (splits > 1):
-        row = tile * TILE + own_row
-        token = q_start + row // GROUP
-        head = program % KV_HEADS * GROUP + row % GROUP
-        valid = row // GROUP < q_count
-        place = program.to(tl.int64) * TILE + own_row
-        first_outs = outs + place * DIM
-        first_lses = lses + place
-        step = KV_HEADS * TILE
-        merged, merged_lse = _fold(
-            first_outs, first_lses, step * DIM, step, splits, valid, column, DIM, STATES, False, DEPENDENT
-        )
-        outer = tl.where(tokens > 0, sequence, 0)
-        target = row_starts(out, outer, token, head)
-        tl.store(target[:, None] + column[None, :], merged, valid[:, None] & (column < DIM))
-        if lse is not None:
-            tl.store(
-                lse + (outer * tokens + token) * HEADS + head, merged_lse, valid & (tl.program_id(0) % BLOCKS == 0)
+        used_rows = tl.minimum(q_count * GROUP - tile * TILE, TILE)
+        for start in range(first_row, used_rows, row_blocks * ROWS):
+            own_row = start + tl.arange(0, ROWS)
+            row = tile * TILE + own_row
+            token = q_start + row // GROUP
+            head = program % KV_HEADS * GROUP + row % GROUP
+            valid = row // GROUP < q_count
+            place = program.to(tl.int64) * TILE + own_row
+            first_outs = outs + place * DIM
+            first_lses = lses + place
+            step = KV_HEADS * TILE
+            merged, merged_lse = _fold(
+                first_outs, first_lses, step * DIM, step, splits, valid, column, DIM, STATES, False, DEPENDENT
             )
+            outer = tl.where(tokens > 0, sequence, 0)
+            target = row_starts(out, outer, token, head)
+            tl.store(target[:, None] + column[None, :], merged, valid[:, None] & (column < DIM))
+            if lse is not None:
+                tl.store(
+                    lse + (outer * tokens + token) * HEADS + head, merged_lse, valid & (tl.program_id(0) % BLOCKS == 0)
+                )
     elif DEPENDENT:
         if tl.program_id(0) == 0:
             tl.extra.cuda.gdc_wait()  # or this kernel might end before the one that it follows

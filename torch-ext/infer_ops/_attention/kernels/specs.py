@@ -64,7 +64,6 @@ class Features(Constant):
     mask_bits: bool
     clear_padding: bool
     carry: bool
-    one_loop: bool  # for the cached and the fresh keys
     invariant: bool
     dependent_launch: bool  # the merge kernel may start before this one ends
 

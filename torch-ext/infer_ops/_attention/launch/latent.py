@@ -9,7 +9,6 @@ from ..kernels.specs import LATENT_QK_DIM, LATENT_V_DIM
 from . import arguments, hopper, splits, tuning
 
 HEADS = tuning.Heads(LATENT_QK_DIM, LATENT_V_DIM, itemsize=2, fp8=False, masked=False, v_in_k=True)
-PREFETCH = False
 
 
 def fits(call: AttentionCall, card: Card) -> bool:
@@ -52,7 +51,6 @@ def attend(call: AttentionCall, card: Card) -> None:
         PAGE_SIZE=pages.page_size(kv.k, kv.page_table),
         CLEAR_PADDING=call.outputs.clear_padding,
         INVARIANT=call.tuning.batch_invariant,
-        PREFETCH=PREFETCH,
         num_warps=4,
         maxnreg=168,
         enable_fp_fusion=not call.tuning.batch_invariant,

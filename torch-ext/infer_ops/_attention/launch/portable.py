@@ -122,7 +122,7 @@ def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) ->
         FRESH=_fresh_part(call, tiles),
         HAS_FRESH=kv.fresh_k is not None,
         TILES=tiles,
-        FEATURES=_features(call, card, tiles),
+        FEATURES=_features(call, card),
         num_warps=tiles.warps,
         enable_fp_fusion=not call.tuning.batch_invariant,
         **options,
@@ -168,18 +168,7 @@ def _fresh_part(call: AttentionCall, tiles: Tiles) -> Part | None:
     )
 
 
-def _fits_one_loop(call: AttentionCall, tiles: Tiles) -> bool:
-    """A loop of their own for a few fresh keys would be one more wait for memory. They must be like the cached ones."""
-    kv = call.kv
-    visibility = call.visibility
-    if kv.fresh_k is None or tiles.interior or visibility.skip_cached or visibility.skip_fresh:
-        return False
-    is_scaled = kv.k_factor != 1 or kv.v_factor != 1 or kv.k_scale is not None or kv.v_scale is not None
-    is_laid_out_alike = is_prefix(kv.v, kv.k) == kv.values_in_keys
-    return kv.k.dtype == kv.fresh_k.dtype and not is_scaled and visibility.mask is None and is_laid_out_alike
-
-
-def _features(call: AttentionCall, card: Card, tiles: Tiles) -> Features:
+def _features(call: AttentionCall, card: Card) -> Features:
     heads = call.queries.heads
     kv = call.kv
     visibility = call.visibility
@@ -197,7 +186,6 @@ def _features(call: AttentionCall, card: Card, tiles: Tiles) -> Features:
         mask_bits=visibility.mask_bits,
         clear_padding=call.outputs.clear_padding,
         carry=call.outputs.carry is not None,
-        one_loop=_fits_one_loop(call, tiles),
         invariant=call.tuning.batch_invariant,
         dependent_launch=card.dependent_launch,
     )

@@ -64,7 +64,9 @@ def prepare(
     busy_tiles = batch * ceil_div(ceil_div(outer * tokens * group, batch), tiles.rows)
     slots = busy_tiles
     if call.queries.is_packed:
-        slots = tokens * group // tiles.rows + batch + 2
+        slots = tokens * group // tiles.rows + batch
+        if call.outputs.clear_padding or (tiles.interior and not latent):
+            slots += 2  # for the tokens around the sequences. `find_few_queries` has them last, so they can be left out
     programs_per_tile = kv_heads * ceil_div(v_dim, tiles.v_block)
     programs = busy_tiles * programs_per_tile
     full_card = FULL_WAVES * tuning.resident_programs(card, tiles)
@@ -106,7 +108,8 @@ def finish(call: AttentionCall, splits: Splits, dependent: bool) -> None:
     """Merges the partial results, if there are any."""
     outputs = call.outputs
     if splits.plan is not None:
-        used_rows = min(splits.out.shape[2], call.queries.tokens * call.group)
+        mean_tokens = ceil_div(call.queries.total_tokens, call.queries.batch)
+        used_rows = min(splits.out.shape[2], mean_tokens * call.group)
         merge.merge_planned(call, splits.out, splits.lse, splits.plan, used_rows, dependent)
     elif splits.per_slot > 1:
         merge.merge_states(

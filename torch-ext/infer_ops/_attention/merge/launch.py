@@ -97,7 +97,7 @@ def merge_states(
 def merge_planned(
     call: AttentionCall, outs: Tensor, lses: Tensor, plan: Tensor, used_rows: int, dependent: bool
 ) -> None:
-    """`outs` is `[slots, KV heads, rows of a tile, Dv]`, and no tile has more than `used_rows`."""
+    """`outs` is `[slots, KV heads, rows of a tile, Dv]`, and a tile has about `used_rows`."""
     from ..kernels.merge import merge_planned as kernel
 
     slots, kv_heads, tile_rows, dim = outs.shape

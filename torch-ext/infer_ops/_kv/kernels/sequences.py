@@ -83,12 +83,13 @@ def find_few_queries(
 ) -> tuple[tl.tensor, ...]:
     """As `find_queries`, with as many slots, in an order that suits packed sequences of one tile.
 
-    The first tiles of all sequences come first, and need no bisection. The slots for further tiles follow, so that
-    no idle program stands between the busy ones.
+    The sequences' first tiles come first, and need no bisection. The slots for further tiles follow, so that no idle
+    program stands between the busy ones. The last two are for the first tiles of the sequences -1 and `batch`.
     """
-    further = slot - (batch + 2)
-    if further < 0:
-        sequence = tl.where(slot <= batch, slot, -1)
+    further = slot - batch
+    further_slots = tokens * GROUP // ROWS
+    if (further < 0) | (further >= further_slots):
+        sequence = tl.where(further < 0, slot, tl.where(further == further_slots, -1, batch))
         start, count = own_tokens(sequence, cu_seqlens, batch, tokens)
         tile = slot * 0
     else:

@@ -66,7 +66,6 @@ def attend(
     PAGE_SIZE: gl.constexpr,
     CLEAR_PADDING: gl.constexpr,
     INVARIANT: gl.constexpr,
-    PREFETCH: gl.constexpr,
 ) -> None:
     # Gluon has no names for these two steps of a dependent launch.
     if plan is not None:
@@ -107,7 +106,7 @@ def attend(
         [
             (consume, (work, shared, scoring, out, results, 0, HEADS, INVARIANT)),
             (consume, (work, shared, scoring, out, results, 1, HEADS, INVARIANT)),
-            (produce, (work, shared, q, k, fresh, source, HEADS, PAGE_SIZE, INVARIANT, PREFETCH)),
+            (produce, (work, shared, q, k, fresh, source, HEADS, PAGE_SIZE, INVARIANT)),
         ],
         [4, 4],
         [REGISTERS, 504 - 2 * REGISTERS],

@@ -37,17 +37,6 @@ def _find_block(
 
 
 @jit
-def _prefetch(rows: gl.tensor, wanted: gl.tensor) -> None:
-    """Into L2, while the block waits for a stage."""
-    LINES: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-    starts = gl.convert_layout(rows, gl.SliceLayout(1, LINES), assert_trivial=True)[:, None]
-    flags = gl.convert_layout(wanted.to(gl.int32), gl.SliceLayout(1, LINES), assert_trivial=True)[:, None]
-    lines = starts + 64 * gl.arange(0, 8, gl.SliceLayout(0, LINES))[None, :]
-    ASM: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
-    gl.inline_asm_elementwise(ASM, "=r,l,r", [lines, flags], gl.int32, False, 1)
-
-
-@jit
 def produce(
     work: Work,
     shared: Shared,
@@ -58,7 +47,6 @@ def produce(
     HEADS: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     INVARIANT: gl.constexpr,
-    PREFETCH: gl.constexpr,
 ) -> None:
     """The queries have no barrier of their own: that of the first block waits for all earlier copies."""
     row = work.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
@@ -70,8 +58,6 @@ def produce(
         keys = span(work, index, INVARIANT)
         for block in range(keys.blocks):
             rows, wanted = _find_block(work, k, fresh, source, keys, block, PAGE_SIZE)
-            if PREFETCH:
-                _prefetch(rows, wanted)
             stage = rings.claim(shared.keys, use + block)
             _copy(shared.keys.buffers, shared.key_rests, stage, rows, wanted)
             async_copy.mbarrier_arrive(shared.keys.full.index(stage), increment_count=False)

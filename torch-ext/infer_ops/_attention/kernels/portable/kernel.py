@@ -11,7 +11,7 @@ from ..common import rows as tile_rows
 from ..common import segments, softmax
 from ..common.logits import Rows, Rules
 from ..common.softmax import LOG2_E, State
-from .sweep import LIST_HEADER, Fresh, Queries, narrowed, sweep, sweep_listed
+from .sweep import LIST_HEADER, Queries, narrowed, sweep, sweep_listed
 
 # What changes from call to call stays outside the records: Triton would compile a variant for its value there.
 _INTEGERS = [
@@ -209,7 +209,6 @@ def attend(
     state = softmax.start(ROWS, TILES.v_block)
     v_first = v_block * TILES.v_block
     shared = (shared_low, shared_high)
-    fresh_source = Source(q_outer, q_start - cached, kv_head, kv_head, pages)  # its table is never read
     if CACHED is not None:
         table = None if page_table is None else page_table + sequence.to(tl.int64) * table_stride
         gain = _scaled(scale * k_factor * LOG2_E, k_scale, head, FEATURES.k_scale_run)
@@ -236,9 +235,6 @@ def attend(
                 )
                 acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
                 state = segments.fold(state, State(acc, peak, total))
-        elif FEATURES.one_loop:
-            fresh = Fresh(fresh_k, fresh_v, fresh_source, cached)
-            state = sweep(state, queries, k, v, source, rows, rules, low, high, shared, CACHED, TILES, FEATURES, fresh)
         else:
             stop = tl.minimum(high, cached)
             if lists is None:
@@ -253,8 +249,9 @@ def attend(
                 )
             acc *= _scaled(v_factor, v_scale, head, FEATURES.v_scale_run)[:, None]
             state = State(acc, peak, total)
-    if FRESH is not None and not FEATURES.one_loop:
+    if FRESH is not None:
         queries = Queries(q_main, q_rest, _scaled(scale * LOG2_E, None, head, 1), v_first)
+        fresh_source = Source(q_outer, q_start - cached, kv_head, None, pages)
         fresh_low = tl.maximum(low, cached)
         state = sweep(
             state, queries, fresh_k, fresh_v, fresh_source, rows, rules, fresh_low, high, shared, FRESH, TILES, FEATURES

@@ -22,32 +22,6 @@ class Queries(NamedTuple):
     v_first: Any  # the first column of the values that this program sums
 
 
-class Fresh(NamedTuple):
-    """The keys from `first` on, if they share the loop of the cached ones."""
-
-    k: Any
-    v: Any
-    source: Any
-    first: Any
-
-
-@triton.jit
-def _row_starts(
-    k: View, v: View, fresh: Fresh | None, source: Source, key: tl.tensor, wanted: tl.tensor, PART: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The address of each key and of its value, and whether to read them."""
-    is_cached = wanted if fresh is None else wanted & (key < fresh.first)
-    page, offset, readable = locate(source, key, is_cached, PART.page_size)
-    k_rows = row_starts(k, page, offset, source.head)
-    v_rows = row_starts(v, page, offset, source.head)
-    if fresh is not None:
-        outer, token, is_fresh = locate(fresh.source, key, wanted & ~is_cached, 0)
-        k_rows = tl.where(is_fresh, row_starts(fresh.k, outer, token, source.head), k_rows)
-        v_rows = tl.where(is_fresh, row_starts(fresh.v, outer, token, source.head), v_rows)
-        readable |= is_fresh
-    return k_rows, v_rows, readable
-
-
 @triton.jit
 def narrowed(queries: Queries) -> Queries:
     """As fp16. A power of two moves from each row into its gain, which puts the row's largest element near 2^14."""
@@ -76,7 +50,6 @@ def _step(
     PART: tl.constexpr,
     TILES: tl.constexpr,
     FEATURES: tl.constexpr,
-    fresh: Fresh | None = None,
 ) -> State:
     """Folds in the block of keys from `start` on."""
     q_main, q_rest, gain, v_first = queries
@@ -88,7 +61,9 @@ def _step(
     wanted = key < high if EDGE else tl.full([PART.keys], True, tl.int1)
     if FEATURES.invariant:
         wanted &= key >= low
-    k_rows, v_rows, readable = _row_starts(k, v, fresh, source, key, wanted, PART)
+    page, offset, readable = locate(source, key, wanted, PART.page_size)
+
+    k_rows = row_starts(k, page, offset, source.head)
     k_main = load_rows(k_rows, readable, 0, MAIN, QK, MAIN <= QK, FP8, DTYPE)
     products = tl.dot(q_main, tl.trans(k_main), input_precision="ieee")
     if TILES.qk_rest > 0:
@@ -97,6 +72,7 @@ def _step(
     if PART.v_in_k:
         values = k_main
     else:
+        v_rows = row_starts(v, page, offset, source.head)
         WHOLE: tl.constexpr = FEATURES.v_dim % TILES.v_block == 0
         values = load_rows(v_rows, readable, v_first, TILES.v_block, FEATURES.v_dim, WHOLE, FP8, DTYPE)
 
@@ -127,12 +103,8 @@ def sweep(
     PART: tl.constexpr,
     TILES: tl.constexpr,
     FEATURES: tl.constexpr,
-    fresh: Fresh | None = None,
 ) -> State:
-    """Visits the keys `low .. high - 1`. Every row sees those among them that are in the range `shared`.
-
-    Only tiles without interior blocks take `fresh` keys.
-    """
+    """Visits the keys `low .. high - 1`. Every row sees those among them that are in the range `shared`."""
     shared_low, shared_high = shared
     KEYS: tl.constexpr = PART.keys
     # Loading page ids is a level of its own in the pipeline, and Triton shares the stages out between the levels.
@@ -157,9 +129,7 @@ def sweep(
     else:
         for block in tl.range(blocks, num_stages=STAGES):
             start = low + block * KEYS
-            state = _step(
-                state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES, fresh
-            )
+            state = _step(state, queries, k, v, source, rows, rules, start, low, high, True, PART, TILES, FEATURES)
     return state
 
 
