@@ -89,7 +89,8 @@ class LockstepScheduler(Scheduler):
         text = self._text
         prompt = text.prompt
         start = self._read
-        end = min(width, start + self._chunk_tokens, text.variant_end(start))
+        is_whole = start == 0 and any(layer.reads_prompt_whole for layer in self._batch.layers)
+        end = min(width, width if is_whole else start + self._chunk_tokens, text.variant_end(start))
         reads_embeds = prompt.embeds is not None and start < prompt.width
         if reads_embeds:
             end = min(end, prompt.width)

@@ -3,8 +3,10 @@
 The user's model and config are never changed, so other threads may use them meanwhile.
 """
 
+import contextlib
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -80,6 +82,7 @@ class ModelView:
         if (decoder := media.decoder_of(self.root)) is not None:
             decoder.forward = media.with_media(decoder)
         self.spec = self._find_spec(config, rope, counts_padding_from)
+        self._own_forwards = {twin: vars(twin).get("forward") for twin in copies.values()}
         self.fused = self._fuse() if fuse else {}  # the kind of each fusion, by its module's name
 
     def __call__(self, step: Step, store: Store) -> Tensor:
@@ -113,6 +116,21 @@ class ModelView:
         if self._selects_logits or step.keep is None:
             return logits
         return logits[:, step.keep]
+
+    @contextlib.contextmanager
+    def unfused(self) -> Iterator[None]:
+        """Inside, every module runs as it is."""
+        modules = [self.root.get_submodule(name) for name in self.fused]
+        fused_forwards = [module.forward for module in modules]
+        try:
+            for module in modules:
+                del module.forward
+                if self._own_forwards[module] is not None:
+                    module.forward = self._own_forwards[module]
+            yield
+        finally:
+            for module, forward in zip(modules, fused_forwards, strict=True):
+                module.forward = forward
 
     def _run(self, step: Step, store: Store) -> Tensor:
         current = StorePass(step, store)

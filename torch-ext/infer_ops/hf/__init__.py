@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from ._load import load_cache
     from ._offloaded import OffloadedCache
     from ._paged import PagedCache
+    from ._pipeline import KVPressTextGenerationPipeline, register_pipeline
 
 __all__ = [
     "Completion",
     "CompressedCache",
+    "KVPressTextGenerationPipeline",
     "OffloadedCache",
     "PagedCache",
     "SamplingProcessor",
@@ -23,6 +25,7 @@ __all__ = [
     "generate_many",
     "load_cache",
     "register",
+    "register_pipeline",
     "release",
 ]
 
@@ -30,11 +33,13 @@ __all__ = [
 _LAZY = {
     "Completion": "._generate",
     "CompressedCache": "._compressed",
+    "KVPressTextGenerationPipeline": "._pipeline",
     "OffloadedCache": "._offloaded",
     "PagedCache": "._paged",
     "generate": "._generate",
     "generate_many": "._generate",
     "load_cache": "._load",
+    "register_pipeline": "._pipeline",
     "release": "._generate",
 }
 

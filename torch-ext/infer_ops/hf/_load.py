@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import presses
-from ..presses import ScorerPress
+from ..presses._saved import rebuild
 from . import _files
 from ._cache import check_config
 from ._compressed import CompressedCache
@@ -16,7 +16,7 @@ from ._paged import Origin, PagedCache
 CPU = torch.device("cpu")
 
 
-def load_cache(path: str | os.PathLike[str], config: Any, *, press: ScorerPress | None = None) -> Any:
+def load_cache(path: str | os.PathLike[str], config: Any, *, press: Any = None) -> Any:
     """Returns the `PagedCache`, `OffloadedCache` or `CompressedCache` that `save` wrote, with the same settings.
 
     It stays on the CPU until a model uses it, and then moves to that model's device.
@@ -42,12 +42,8 @@ def load_cache(path: str | os.PathLike[str], config: Any, *, press: ScorerPress 
         cache = OffloadedCache(config, **settings)
     else:
         saved_press = settings.pop("press")
-        cache = CompressedCache(config, press=press or _make_press(path, **saved_press), **settings)
+        if press is None:
+            press = rebuild(saved_press, {name: getattr(presses, name) for name in presses.__all__}, path)
+        cache = CompressedCache(config, press=press, **settings)
     cache._store.restore(tensors, tokens, CPU)
     return cache
-
-
-def _make_press(path: Any, name: str, fields: dict[str, Any] | None) -> ScorerPress:
-    if fields is None or name not in presses.__all__:
-        raise ValueError(f"{path} was saved with a press of your own, {name}: pass one as press=")
-    return getattr(presses, name)(**fields)

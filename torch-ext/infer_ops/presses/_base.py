@@ -1,19 +1,34 @@
-"""What every press has, and the press that keeps the tokens with the best scores."""
+"""What every press has, the press that keeps the tokens with the best scores, and the one that holds a scorer."""
 
+import enum
+import inspect
+import traceback
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._runtime import checks as check
-from ..compress import compress_kv
+from . import _scoring
 from ._hooks import hooked
 from ._layers import Inputs, compress_layer
+from ._scene import Kept, Scene
+from ._scoring import Needs, Scorer
 
 Kwargs = dict[str, Any]
+ReadRows = Callable[
+    [], list[Tensor] | None
+]  # gives each row's token ids without padding, or None if it is not all text
+
+
+class Budgets(enum.IntEnum):
+    """Where the numbers of kept tokens may differ."""
+
+    EVEN = 0
+    BY_LAYER = 1
+    BY_HEAD = 2
 
 
 @dataclass
@@ -22,6 +37,11 @@ class BasePress:
 
     def __call__(self, model: Module) -> AbstractContextManager[None]:
         """Inside the block, the model compresses each layer's cache after that layer has read a first prompt."""
+        if (self._budgets or self._decodes) and _is_called_by_kvpress():
+            raise NotImplementedError(
+                f"infer-ops' {type(self).__name__} cannot work in kvpress's pipeline, which decodes outside the press's "
+                "block. Use ops.hf.KVPressTextGenerationPipeline"
+            )
         return hooked(self, model)
 
     def post_init_from_model(self, model: Module) -> None:
@@ -31,12 +51,52 @@ class BasePress:
         self, module: Module, hidden_states: Tensor, keys: Tensor, values: Tensor, attentions: Any, kwargs: Kwargs
     ) -> tuple[Tensor, Tensor]:
         """The keys and values `[B, Hkv, n, D]` to keep, in position order."""
+        kept = self._keep(Scene(module, hidden_states, keys, values, attentions, kwargs)).aligned_right()
+        if kept.mask is not None:
+            raise NotImplementedError(
+                f"{type(self).__name__} keeps more tokens in some heads or rows than in others, which `compress` cannot "
+                "return. Use `with press(model):` or hf.CompressedCache"
+            )
+        return kept.keys, kept.values
+
+    def forward_hook(self, *_: Any, **__: Any) -> NoReturn:
+        """Raises. kvpress's wrappers call this, and our presses cannot work inside those."""
+        raise NotImplementedError(
+            f"infer-ops' {type(self).__name__} cannot work inside kvpress's wrappers, which call forward_hook. "
+            "Use ops.ComposedPress or ops.PrefillDecodingPress, which also take kvpress's scorers"
+        )
+
+    @property
+    def _needs(self) -> Needs:
+        return Needs.INPUTS
+
+    @property
+    def _budgets(self) -> Budgets:
+        return Budgets.EVEN
+
+    @property
+    def _decodes(self) -> bool:
+        """Whether it goes on compressing after the prompt."""
+        return False
+
+    def _for_prompt(self, model: Module, read_rows: ReadRows) -> "BasePress":
+        """The press that acts on a prompt that the model is about to read."""
+        return self
+
+    def _keep(self, scene: Scene) -> Kept:
         raise NotImplementedError(f"{type(self).__name__} must define compress")
+
+    def _apply(self, scene: Scene) -> Kept:
+        """`_keep`, unless the user has defined `compress`."""
+        if _scoring.is_ours(self.compress):
+            return self._keep(scene)
+        keys, values = self.compress(*scene)
+        return Kept(keys, values, places=None)
 
     def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, block: int) -> None:
         """`block` tells one `with` block from another."""
         if is_prompt:
-            compress_layer(self.compress, module, layer, inputs)
+            compress_layer(self._apply, module, layer, inputs, bool(self._budgets))
 
 
 @dataclass
@@ -46,7 +106,7 @@ class ScorerPress(BasePress):
     compression_ratio: float = 0.0
 
     def __post_init__(self) -> None:
-        self._ratio()
+        _scoring.ratio_of(self)
 
     def score(
         self, module: Module, hidden_states: Tensor, keys: Tensor, values: Tensor, attentions: Any, kwargs: Kwargs
@@ -64,34 +124,72 @@ class ScorerPress(BasePress):
         """
         raise NotImplementedError(f"{type(self).__name__} must define score")
 
-    def compress(
-        self, module: Module, hidden_states: Tensor, keys: Tensor, values: Tensor, attentions: Any, kwargs: Kwargs
-    ) -> tuple[Tensor, Tensor]:
-        kept = self._kept(keys.shape[2])
-        if kept == keys.shape[2]:
-            return keys, values
-        scores = self._scores(module, hidden_states, keys, values, attentions, kwargs)
-        result = compress_kv(keys.transpose(1, 2), values.transpose(1, 2), scores, kept)
-        return result.k.transpose(1, 2).contiguous(), result.v.transpose(1, 2).contiguous()
-
     @property
     def recent_queries(self) -> int:
-        """How many of the latest queries `score` reads from `kwargs["query_states"]` in `hf.CompressedCache`."""
+        """How many of the latest queries `score` reads from `kwargs["query_states"]` under a cache's `budget`."""
         return 0
 
-    def _ratio(self) -> float:
-        ratio = check.number("compression_ratio", self.compression_ratio)
-        if not 0 <= ratio < 1:
-            raise ValueError(f"compression_ratio must be at least 0 and below 1, got {self.compression_ratio}")
-        return ratio
+    @property
+    def is_tokenwise(self) -> bool:
+        """Whether two tokens rank alike whichever others are scored with them. `BlockPress` then takes linear time."""
+        return False
 
-    def _kept(self, tokens: int) -> int:
-        share = int(tokens * (1 - self._ratio()))
-        return min(max(share, 1), tokens)
+    @property
+    def _needs(self) -> Needs:
+        return Needs.HEADS if self.recent_queries else Needs.CACHE
 
-    def _scores(self, module: Module, hidden_states: Any, keys: Tensor, *rest: Any) -> Tensor:
-        scores = self.score(module, hidden_states, keys, *rest)
-        name = f"the result of {type(self).__name__}.score"
-        check.tensor(name, scores, (*check.FLOATS, torch.float64, *check.INDICES, torch.bool), keys.device)
-        check.shape(name, scores, keys.shape[:3], "[batch, KV heads, tokens]")
-        return scores.float()
+    def _keep(self, scene: Scene) -> Kept:
+        return _scoring.keep_best(self, scene)
+
+
+@dataclass
+class Wrapper(BasePress):
+    """Applies a scorer in its own way, and shares its `compression_ratio`."""
+
+    press: Scorer
+
+    def __post_init__(self) -> None:
+        _scoring.check_scorer("press", self.press)
+
+    @property
+    def compression_ratio(self) -> float:
+        return getattr(self.press, "compression_ratio", 0.0)
+
+    @compression_ratio.setter
+    def compression_ratio(self, value: float) -> None:
+        self.press.compression_ratio = value  # type: ignore[attr-defined]
+
+    def post_init_from_model(self, model: Module) -> None:
+        _scoring.start(self.press, model)
+
+    @property
+    def _needs(self) -> Needs:
+        return _scoring.needs_of(self.press)
+
+
+@dataclass
+class ForeignScorer(Wrapper):
+    def _keep(self, scene: Scene) -> Kept:
+        return _scoring.keep_best(self.press, scene)
+
+
+def as_press(name: str, value: Any) -> BasePress:
+    """Another library's press can be used only by its scores, so it must do no more than keep the best of them."""
+    if isinstance(value, BasePress):
+        return value
+    kind = f"{type(value).__module__}.{type(value).__name__}"
+    if not _scoring.is_scorer(value):
+        raise TypeError(f"{name} must be one of infer-ops' presses, or an object with a score method; got {kind}")
+    for base in type(value).__mro__:
+        own = vars(base).keys() & {"compress", "forward_hook"}
+        if own and base.__name__ not in ("ScorerPress", "BasePress"):
+            raise NotImplementedError(
+                f"{kind} has its own {min(own)}, and infer-ops would call only its score. Use infer-ops' press of that "
+                "name, or subclass ops.ScorerPress"
+            )
+    return ForeignScorer(value)
+
+
+def _is_called_by_kvpress() -> bool:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == "kvpress.pipeline" for frame, _ in frames)

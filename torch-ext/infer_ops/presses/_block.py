@@ -12,9 +12,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._models.attention_call import model_type
-from ._layers import Inputs, record, with_call
+from . import _masked
+from ._layers import Inputs, Record, record
 from ._observed import Observed, listening
+from ._scene import with_call
 from ._targets import Targets
+
+TEXT_ARGUMENTS = "input_ids", "attention_mask", "position_ids", "cache_position", "labels", "logits_to_keep"
 
 _numbers = itertools.count()
 open_blocks: ContextVar[tuple["Block", ...]] = ContextVar("infer_ops_press_blocks", default=())
@@ -36,6 +40,7 @@ def block_of(module: Module) -> "Block | None":
 class Block:
     def __init__(self, press: Any, targets: Targets) -> None:
         self.press = press
+        self.acting = press  # what the press has made of itself for the latest prompt
         self.targets = targets
         self.number = next(_numbers)
         self.earlier_threads = set(threading.enumerate())
@@ -43,6 +48,8 @@ class Block:
         # These describe the current forward pass.
         self.in_forward = False
         self.real: Tensor | None = None  # False for padding in the layers' keys
+        self.uneven_cache: Any = None  # the cache, if the model's mask does not fit all its layers
+        self.given: Tensor | None = None  # the caller's mask
         self.positions: Tensor | None = None
         self.observed: dict[Module, Observed] = {}
         self.finished: set[Module] = set()
@@ -60,10 +67,12 @@ class Block:
         arguments = self._line_up(arguments)
         self.in_forward = True
         try:
-            with self.running(), listening(self._remember_first_call):
+            with self.running(), listening(self._at_attention):
                 return forward(**arguments)
         finally:
             self.in_forward = False
+            self.uneven_cache = None
+            self.acting = self.press
             self.observed.clear()
             self.finished.clear()
 
@@ -93,14 +102,41 @@ class Block:
             if observed.keys is layer.keys:
                 observed = observed._replace(keys=None, values=None)
             kwargs = with_call(kwargs, observed)
-        real_inputs = None if self.real is None else self.real[:, -tokens:]
-        inputs = Inputs(hidden_states, attentions, kwargs, self.real, real_inputs)
-        is_prompt = _held(layer) == tokens
-        self.press._after_attention(module, layer, inputs, is_prompt, self.number)
+        elif self.acting._budgets:
+            raise NotImplementedError(
+                f"{type(self.press).__name__} cannot serve {model_type(module)}, which does not attend through "
+                "transformers' attention interface. Use a press that keeps equally many tokens everywhere"
+            )
+        real = self.real
+        if self.uneven_cache is not None:
+            real = self._real_keys(record(layer), _held(layer), layer.keys)
+        real_inputs = None
+        if real is not None:
+            real_inputs = real[..., -tokens:] if real.dim() == 2 else real[:, 0, -tokens:]
+        inputs = Inputs(hidden_states, attentions, kwargs, real, real_inputs)
+        is_prompt = _held(layer) == tokens and not record(layer).removed
+        self.acting._after_attention(module, layer, inputs, is_prompt, self.number)
 
-    def _remember_first_call(self, module: Module, observed: Observed) -> None:
-        if module in self.targets.attention:
+    def _at_attention(self, module: Any, observed: Observed) -> Tensor | None:
+        if module not in self.targets.attention:
+            return None
+        if self.uneven_cache is None:
             self.observed.setdefault(module, observed)
+            return None
+        self.observed.setdefault(module, observed._replace(mask_rows=None))
+        layer = self.uneven_cache.layers[module.layer_idx]
+        return _masked.attend(module, observed, self._real_keys(record(layer), _held(layer), layer.keys))
+
+    def _real_keys(self, past: Record, keys: int, like: Tensor) -> Tensor:
+        """For a layer that has so many keys in this pass. It is shaped like the record's."""
+        rows = like.shape[:1] if past.real is None else past.real.shape[:-1]
+        real = torch.ones(*rows, keys, dtype=torch.bool, device=like.device)
+        if self.given is not None:
+            later = self.given[:, past.kept - keys :]
+            real[..., past.kept :] = later if real.dim() == 2 else later[:, None]
+        if past.real is not None:
+            real[..., : past.kept] = past.real
+        return real
 
     def _line_up(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Compression moves a row's padding, so the caller's mask no longer fits the keys that the cache holds."""
@@ -110,24 +146,28 @@ class Block:
         if inputs is None:
             return arguments
         tokens = inputs.shape[1]
-        layer = self._first_layer(_find_cache(arguments.values()))
+        cache = _find_cache(arguments.values())
+        layer = self._first_layer(cache)
         past = record(layer)
         keys = _held(layer) + tokens
         self.positions = arguments.get("position_ids")
         if self.positions is None:
             self.positions = torch.arange(keys - tokens, keys, device=inputs.device)[None] + past.removed
 
-        given = _padding_mask(arguments.get("attention_mask"), keys, past.removed)
-        real = torch.ones(len(inputs), keys, dtype=torch.bool, device=inputs.device)
-        if given is not None:
-            real[:, past.kept :] = given[:, past.kept - keys :]
-        if past.real is not None:
-            real[:, : past.kept] = past.real
+        self.given = given = _padding_mask(arguments.get("attention_mask"), keys, past.removed)
+        if cache is not None and any(record(each).is_uneven for each in cache.layers):
+            if given is not None and given.shape[1] != keys + past.removed:
+                raise ValueError(f"attention_mask must cover all {keys + past.removed} tokens so far, got {keys}")
+            self.uneven_cache = cache
+            return arguments
+        real = self._real_keys(past, keys, inputs)
         self.real = None if real.all() else real
         if self.real is not None and self.targets.has_windows:
             raise NotImplementedError(
                 "a press cannot line padding up for both full and sliding-window layers: use hf.CompressedCache"
             )
+        if keys == tokens:
+            self.acting = self.press._for_prompt(self.targets.entries[0], lambda: _rows_of_text(arguments, real))
         if not past.kept:
             return arguments
 
@@ -147,9 +187,16 @@ class Block:
         if self.targets.has_windows and cache.layer_class_to_replicate is not None:
             raise ValueError("this model has sliding-window layers, so pass DynamicCache(config=model.config)")
         lengths = sorted({_held(layer) for layer in own})
-        if len(lengths) > 1:
+        if len(lengths) > 1 and not any(record(layer).is_uneven for layer in own):
             raise NotImplementedError(f"one mask serves all layers, so they must be equally long; got {lengths}")
         return own[0] if own else None
+
+
+def _rows_of_text(arguments: dict[str, Any], real: Tensor) -> list[Tensor] | None:
+    others = [value for name, value in arguments.items() if name not in TEXT_ARGUMENTS and isinstance(value, Tensor)]
+    if arguments.get("input_ids") is None or any(other.any() for other in others):  # type ids are zero for text
+        return None
+    return [ids[own] for ids, own in zip(arguments["input_ids"], real, strict=True)]
 
 
 def _find_cache(values: Any) -> Any:

@@ -68,7 +68,7 @@ def _install(targets: Targets) -> contextlib.ExitStack:
     for module, rotary in zip(targets.attention, targets.rotary, strict=True):
         hooks.enter_context(module.register_forward_hook(_after_attention, with_kwargs=True))
         if not hasattr(module, "rotary_emb"):
-            hooks.enter_context(_attribute(module, "rotary_emb", rotary))
+            hooks.enter_context(own_attribute(module, "rotary_emb", rotary))
     wrappers = {
         "forward": _wrap_forward,
         "generate": _wrap_generate,
@@ -80,7 +80,7 @@ def _install(targets: Targets) -> contextlib.ExitStack:
             if hasattr(entry, name):
                 method = getattr(entry, name)
                 wrapper = _in_block_only(entry, targets.entries[-1], method, wrap)
-                hooks.enter_context(_attribute(entry, name, wrapper))
+                hooks.enter_context(own_attribute(entry, name, wrapper))
     return hooks
 
 
@@ -147,7 +147,7 @@ def _wrap_continuous_batching(*_: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+def own_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set on the instance itself, so that a module does not adopt another as its child."""
     own = vars(owner)
     earlier = {name: own[name]} if name in own else {}

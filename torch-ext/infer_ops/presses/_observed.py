@@ -33,7 +33,7 @@ class Observed(NamedTuple):
         return cached if self.values is None else self.values
 
 
-Listener = Callable[[Module, Observed], None]
+Listener = Callable[[Module, Observed], Tensor | None]  # it may attend itself, and give the result `[B, T, H, Dv]`
 
 _listener: ContextVar[Listener | None] = ContextVar("infer_ops_attention_listener", default=None)
 
@@ -84,13 +84,15 @@ def _with_listener(attend: private.AttentionFunction) -> private.AttentionFuncti
         if hasattr(module, "layer_idx"):
             arguments = kwargs | {"dropout": 0.0}
             mask = args[0] if args else arguments.pop("attention_mask", None)
+            scoring = read_scoring(module, query, arguments, "a press", "Run it without one")
+            out = listener(module, Observed(query, scoring, key, value, _rows_of(mask)))
+            if out is not None:
+                return out, None
             if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[3] > key.shape[2]:
                 raise NotImplementedError(
                     f"a press cannot serve {model_type(module)}, which has a mask of its own that still covers the "
                     "removed tokens. Run it without one"
                 )
-            scoring = read_scoring(module, query, arguments, "a press", "Run it without one")
-            listener(module, Observed(query, scoring, key, value, _rows_of(mask)))
         return attend(module, query, key, value, *args, **kwargs)
 
     return attend_and_tell

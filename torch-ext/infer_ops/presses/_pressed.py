@@ -31,6 +31,11 @@ class PressedLayer(DynamicLayer):
         return self.record.removed if is_model_running() else 0
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
+        if self.record.is_uneven and not is_model_running():
+            raise NotImplementedError(
+                "a press gave this cache's layers or heads different lengths, which transformers' attention cannot "
+                "read. Use it inside `with press(model):`, or use hf.CompressedCache"
+            )
         if self.record.removed and not is_model_running():
             warnings.warn(
                 "this cache was compressed by a press, and is used outside `with press(model):`. There `generate` is "

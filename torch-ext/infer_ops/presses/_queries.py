@@ -14,6 +14,7 @@ from ..scores import attention_mass
 from ._observed import KEYWORD, Observed, observe
 
 MAX_KERNEL_DIM = 256  # of `attention_mass`
+PLAIN_QUERIES = 256  # at a time, where the mask must be read or the weights are formed
 
 
 def attention_call(module: Any, hidden_states: Tensor, keys: Tensor, kwargs: dict[str, Any]) -> Observed:
@@ -29,7 +30,7 @@ def attention_call(module: Any, hidden_states: Tensor, keys: Tensor, kwargs: dic
     if call.keys is not None and call.keys.shape[2] != keys.shape[2]:
         raise NotImplementedError(
             f"{model_type(module)} computes its keys from what it caches, so this press can score only the whole "
-            "cache. Use it without BlockPress"
+            "cache. Use it alone, or first"
         )
     return call
 
@@ -43,25 +44,35 @@ def recent_weights(call: Observed, keys: Tensor, most: int) -> tuple[Tensor, int
     real_keys = call.attended_keys(keys)
     tokens = call.queries.shape[2]
     count = min(most, tokens, keys.shape[2])
-    queries = call.queries[:, :, -count:].to(real_keys.dtype)
-
-    key_index = torch.arange(keys.shape[2], device=keys.device)
-    query_index = key_index[-count:, None]
-    bias = torch.where(key_index <= query_index, 0.0, -torch.inf)
-    is_causal = True
-    if call.mask_rows is not None:
-        own_bias = call.mask_rows(torch.arange(tokens - count, tokens, device=keys.device))
-        is_causal = bool((own_bias == bias).all())
-        bias = own_bias
-
-    if is_causal and queries.shape[3] <= MAX_KERNEL_DIM:
-        mass = _causal_mass(queries.transpose(1, 2), real_keys.transpose(1, 2), call.scoring)
-    else:
-        weights = plain_weights(queries, real_keys, call.scoring, bias)
-        mass_by_head = weights.sum(2)
-        mass = mass_by_head.unflatten(1, (real_keys.shape[1], -1)).sum(2)
-    group = queries.shape[1] // real_keys.shape[1]
+    group = call.queries.shape[1] // real_keys.shape[1]
+    step = count if call.mask_rows is None and call.queries.shape[3] <= MAX_KERNEL_DIM else PLAIN_QUERIES
+    mass = sum(
+        _mass(call, real_keys, first, min(first + step, tokens)) for first in range(tokens - count, tokens, step)
+    )
+    assert isinstance(mass, Tensor)
     return for_cached_heads(mass / (group * count), real_keys, keys), count
+
+
+def causal_bias(queries: int, keys: int, device: torch.device) -> Tensor:
+    """`[queries, keys]`, for queries that are the last of the keys."""
+    index = torch.arange(keys, device=device)
+    return torch.where(index <= index[-queries:, None], 0.0, -torch.inf)
+
+
+def _mass(call: Observed, keys: Tensor, first: int, end: int) -> Tensor:
+    """The weight `[B, Hkv, n]` that each key gets from some of the call's queries."""
+    queries = call.queries[:, :, first:end].to(keys.dtype)
+    later = call.queries.shape[2] - end
+    seen = keys.shape[2] - later
+    fits_kernel = queries.shape[3] <= MAX_KERNEL_DIM
+    if call.mask_rows is not None or not fits_kernel:
+        causal = torch.nn.functional.pad(causal_bias(end - first, seen, keys.device), (0, later), value=-torch.inf)
+        bias = causal if call.mask_rows is None else call.mask_rows(torch.arange(first, end, device=keys.device))
+        if not fits_kernel or not (bias == causal).all():
+            mass_by_head = plain_weights(queries, keys, call.scoring, bias).sum(2)
+            return mass_by_head.unflatten(1, (keys.shape[1], -1)).sum(2)
+    mass = _causal_mass(queries.transpose(1, 2), keys[:, :, :seen].transpose(1, 2), call.scoring)
+    return torch.nn.functional.pad(mass, (0, later))
 
 
 def for_cached_heads(scores: Tensor, real_keys: Tensor, keys: Tensor) -> Tensor:
@@ -111,14 +122,20 @@ def _rotation(module: Any, hidden_states: Tensor, positions: Tensor, kwargs: dic
     )
     if rotary is None or given is None or hasattr(rotary, "mrope_section") or positions.dim() != 2:
         raise refusal
-    options = {}
-    if "layer_type" in inspect.signature(rotary.forward).parameters and hasattr(module.config, "layer_types"):
-        options["layer_type"] = module.config.layer_types[module.layer_idx]
     rotary = copy.deepcopy(rotary)  # dynamic kinds remember the furthest position that they were given
-    result = rotary(hidden_states[:, :1].float(), positions, **options)
+    result = rotary(hidden_states[:, :1].float(), positions, **rotary_options(module))
     if _widths(result) != _widths(given):
         raise refusal
     return result
+
+
+def rotary_options(module: Any) -> dict[str, Any]:
+    """Some models have one rotary module for several types of layer."""
+    if "layer_type" in inspect.signature(module.rotary_emb.forward).parameters and hasattr(
+        module.config, "layer_types"
+    ):
+        return {"layer_type": module.config.layer_types[module.layer_idx]}
+    return {}
 
 
 def _widths(rotation: Any) -> list[torch.Size]:

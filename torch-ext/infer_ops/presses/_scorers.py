@@ -11,11 +11,16 @@ from .. import scores
 from .._runtime import checks as check
 from . import _queries
 from ._base import ScorerPress
+from ._scoring import Needs, is_ours
 
 
 @dataclass
 class KnormPress(ScorerPress):
     """Keeps the keys with the smallest norms."""
+
+    @property
+    def is_tokenwise(self) -> bool:
+        return is_ours(self.score)
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
         return scores.key_norm(keys.transpose(1, 2))
@@ -51,6 +56,10 @@ class StreamingLLMPress(ScorerPress):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.n_sink = check.integer("n_sink", self.n_sink, minimum=0)
+
+    @property
+    def is_tokenwise(self) -> bool:
+        return is_ours(self.score)
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
         order = torch.arange(1 - keys.shape[2], 1, dtype=torch.float32, device=keys.device)
@@ -102,6 +111,21 @@ class TOVAPress(ScorerPress):
 
 
 @dataclass
+class ObservedAttentionPress(ScorerPress):
+    """Keeps the tokens with the largest mean weight, over all the queries that see them."""
+
+    @property
+    def _needs(self) -> Needs:
+        return Needs.HEADS
+
+    def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
+        call = _queries.attention_call(module, hidden_states, keys, kwargs)
+        weights, count = _queries.recent_weights(call, keys, keys.shape[2])
+        onlookers = torch.arange(keys.shape[2], 0, -1, device=keys.device).clamp_max(count)
+        return weights * count / onlookers
+
+
+@dataclass
 class ExpectedAttentionPress(ScorerPress):
     """Keeps the first `n_sink` tokens and those that future queries would attend to, if spread like past ones."""
 
@@ -118,6 +142,10 @@ class ExpectedAttentionPress(ScorerPress):
         self.epsilon = check.number("epsilon", self.epsilon)
         self.use_covariance = check.flag("use_covariance", self.use_covariance)
         self.use_vnorm = check.flag("use_vnorm", self.use_vnorm)
+
+    @property
+    def _needs(self) -> Needs:
+        return Needs.INPUTS
 
     def score(self, module: Any, hidden_states: Any, keys: Tensor, values: Any, attentions: Any, kwargs: Any) -> Tensor:
         call = _queries.attention_call(module, hidden_states, keys, kwargs)

@@ -1,5 +1,6 @@
 """Finds the modules that a press works on in a transformers model."""
 
+import inspect
 import warnings
 from typing import Any, NamedTuple
 
@@ -33,8 +34,7 @@ def find_targets(model: Any) -> Targets:
     full = [index for index, kind in enumerate(kinds) if kind is Kind.FULL]
 
     modules = dict(model.named_modules())
-    paths = [path for path, module in modules.items() if _is_text_attention(path, module, config)]
-    paths = [path for path in paths if modules[path].layer_idx in full]
+    paths = attention_paths(model, full)
     if sorted(modules[path].layer_idx for path in paths) != full:
         cause = "whose layers do not each make one call to transformers' attention interface"
         if private.has_own_attention(text_config(config)):
@@ -44,11 +44,20 @@ def find_targets(model: Any) -> Targets:
         warnings.warn(f"no layer of {type(model).__name__} has full attention, so the press does nothing", stacklevel=4)
         return Targets([], [], [], has_windows=True)
 
-    ancestors = [module for path, module in modules.items() if not path or paths[0].startswith(f"{path}.")]
-    rotary = [_nearest_rotary([*ancestors, modules[path]]) for path in paths]
-    entries = [module for module in ancestors if isinstance(module, PreTrainedModel)]
+    rotary = [nearest_rotary(model, path) for path in paths]
+    entries = [module for module in _lineage(model, paths[0]) if isinstance(module, PreTrainedModel)]
     has_windows = Kind.WINDOW in kinds or Kind.CHUNKED in kinds
     return Targets([modules[path] for path in paths], rotary, entries, has_windows)
+
+
+def attention_paths(model: Any, layers: list[int]) -> list[str]:
+    """The names of those layers' attention modules."""
+    found = [(path, module) for path, module in model.named_modules() if _is_text_attention(path, module, model.config)]
+    return [path for path, module in found if module.layer_idx in layers]
+
+
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _is_text_attention(path: str, module: Module, config: Any) -> bool:
@@ -60,8 +69,14 @@ def _is_text_attention(path: str, module: Module, config: Any) -> bool:
     return private.uses_attention_interface(type(module)) or path.endswith("self_attn")
 
 
-def _nearest_rotary(outermost_first: list[Module]) -> Module | None:
-    for module in reversed(outermost_first):
+def _lineage(model: Module, path: str) -> list[Module]:
+    """From the model down to the module of that name."""
+    names = path.split(".")
+    return [model.get_submodule(".".join(names[:depth])) for depth in range(len(names) + 1)]
+
+
+def nearest_rotary(model: Module, path: str) -> Module | None:
+    for module in reversed(_lineage(model, path)):
         for child in module.children():
             if "Rotary" in type(child).__name__:
                 return child

@@ -1,7 +1,7 @@
 """Presses that apply another press's score in their own way."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,12 @@ from torch.nn import Module
 from .._models import private
 from .._runtime import checks as check
 from ..compress import compress_kv
-from ._base import BasePress, Kwargs, ScorerPress
-from ._layers import Inputs, Memory, adopt, compress_layer, per_token, with_call
+from . import _scoring
+from ._base import BasePress, Budgets, Kwargs, Wrapper, as_press
+from ._layers import Inputs, Memory, adopt, compress_layer
 from ._observed import KEYWORD
+from ._scene import Kept, Scene, per_token, with_call
+from ._scoring import Scorer
 
 
 class Tokens(NamedTuple):
@@ -21,63 +24,58 @@ class Tokens(NamedTuple):
     keys: Tensor
     values: Tensor
     states: Tensor  # the head's own slice of the hidden states
+    places: Tensor  # [B, Hkv, n, 1]
 
     def between(self, first: int, end: int) -> "Tokens":
-        return Tokens(self.keys[:, :, first:end], self.values[:, :, first:end], self.states[:, :, first:end])
+        return Tokens(*(part[:, :, first:end] for part in self))
 
     def followed_by(self, other: "Tokens") -> "Tokens":
-        keys = torch.cat([self.keys, other.keys], 2)
-        values = torch.cat([self.values, other.values], 2)
-        states = torch.cat([self.states, other.states], 2)
-        return Tokens(keys, values, states)
+        return Tokens(*(torch.cat(parts, 2) for parts in zip(self, other, strict=True)))
 
     def best(self, scores: Tensor, count: int) -> "Tokens":
         kept = compress_kv(self.keys.transpose(1, 2), self.values.transpose(1, 2), scores, count)
-        states = self.states.take_along_dim(kept.positions[..., None].long(), 2)
-        return Tokens(kept.k.transpose(1, 2), kept.v.transpose(1, 2), states)
+        states, places = (part.take_along_dim(kept.positions[..., None].long(), 2) for part in self[2:])
+        return Tokens(kept.k.transpose(1, 2), kept.v.transpose(1, 2), states, places)
 
 
 @dataclass
-class BlockPress(BasePress):
-    """Reads the tokens in blocks: each block competes with the survivors so far, and only those are scored."""
+class BlockPress(Wrapper):
+    """Reads the tokens in blocks: each block competes with the survivors so far, and only those are scored.
 
-    press: ScorerPress
+    If the scorer `is_tokenwise`, the same tokens survive one round among all, so that is what it does.
+    """
+
     block_size: int = 128
 
     def __post_init__(self) -> None:
-        if not isinstance(self.press, ScorerPress):
-            raise TypeError(f"press must be a ScorerPress, got {type(self.press).__name__}")
+        super().__post_init__()
         self.block_size = check.integer("block_size", self.block_size, minimum=1)
 
-    @property
-    def compression_ratio(self) -> float:
-        return self.press.compression_ratio
-
-    @compression_ratio.setter
-    def compression_ratio(self, value: float) -> None:
-        self.press.compression_ratio = value
-
-    def post_init_from_model(self, model: Module) -> None:
-        self.press.post_init_from_model(model)
-
-    def compress(
-        self, module: Module, hidden_states: Tensor, keys: Tensor, values: Tensor, attentions: Any, kwargs: Kwargs
-    ) -> tuple[Tensor, Tensor]:
-        _, heads, tokens, _ = keys.shape
-        kept = self.press._kept(tokens)
-        if hidden_states.shape[1] != tokens or hidden_states.shape[2] % heads:
-            raise NotImplementedError("BlockPress needs hidden states for all tokens, and cuts them evenly among heads")
-        # Each head carries its own slice of the hidden states, so a row of them may mix tokens.
-        states = hidden_states.unflatten(2, (heads, -1)).transpose(1, 2)
-        prompt = Tokens(keys, values, states)
+    def _keep(self, scene: Scene) -> Kept:
+        if getattr(self.press, "is_tokenwise", False):
+            return _scoring.keep_best(self.press, scene)
+        kept = _scoring.kept_count(self.press, scene.tokens)
+        places = Kept.of(scene).places
+        assert places is not None
+        prompt = Tokens(scene.keys, scene.values, _states_by_head(scene), places[..., None])
         survivors = prompt.between(0, kept)
-        for first in range(kept, tokens, self.block_size):
+        for first in range(kept, scene.tokens, self.block_size):
             end = first + self.block_size
             rivals = survivors.followed_by(prompt.between(first, end))
             mixed_states = rivals.states.transpose(1, 2).flatten(2)
-            scores = self.press._scores(module, mixed_states, rivals.keys, rivals.values, None, _up_to(end, kwargs))
-            survivors = rivals.best(scores, kept)
-        return survivors.keys.contiguous(), survivors.values.contiguous()
+            own = Scene(scene.module, mixed_states, rivals.keys, rivals.values, None, _up_to(end, scene.kwargs))
+            survivors = rivals.best(_scoring.scores_of(self.press, own), kept)
+        return Kept(survivors.keys.contiguous(), survivors.values.contiguous(), survivors.places[..., 0])
+
+
+def _states_by_head(scene: Scene) -> Tensor:
+    """Each head carries its own slice of the hidden states, so a row of them may mix tokens."""
+    heads = scene.keys.shape[1]
+    if scene.hidden_states is None:
+        return scene.keys[..., :0]
+    if scene.hidden_states.shape[1] != scene.tokens or scene.hidden_states.shape[2] % heads:
+        raise NotImplementedError("BlockPress needs hidden states for all tokens, and cuts them evenly among heads")
+    return scene.hidden_states.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
 def _up_to(end: int, kwargs: Kwargs) -> Kwargs:
@@ -95,14 +93,21 @@ class DecodingPress(BasePress):
     The scorer sees the last `hidden_states_buffer_size` hidden states since the previous cut. Its ratio is not used.
     """
 
-    base_press: ScorerPress
+    _UNEVEN_HEADS: ClassVar[str] = (
+        "DecodingPress cannot cut heads that differ in length. Use hf.CompressedCache with a budget, which takes "
+        "AdaKVPress"
+    )
+
+    base_press: Scorer
     compression_interval: int = 512
     target_size: int = 2048
     hidden_states_buffer_size: int = 256
 
     def __post_init__(self) -> None:
-        if not isinstance(self.base_press, ScorerPress):
-            raise TypeError(f"base_press must be a ScorerPress, got {type(self.base_press).__name__}")
+        if isinstance(self.base_press, BasePress) and self.base_press._budgets is Budgets.BY_HEAD:
+            raise NotImplementedError(self._UNEVEN_HEADS)
+        _scoring.check_scorer("base_press", self.base_press)
+        as_press("base_press", self.base_press)
         self.compression_interval = check.integer("compression_interval", self.compression_interval, minimum=1)
         self.target_size = check.integer("target_size", self.target_size, minimum=1)
         self.hidden_states_buffer_size = check.integer(
@@ -110,23 +115,26 @@ class DecodingPress(BasePress):
         )
 
     def post_init_from_model(self, model: Module) -> None:
-        self.base_press.post_init_from_model(model)
+        _scoring.start(self.base_press, model)
 
-    def compress(
-        self, module: Module, hidden_states: Tensor, keys: Tensor, values: Tensor, attentions: Any, kwargs: Kwargs
-    ) -> tuple[Tensor, Tensor]:
-        if keys.shape[2] <= self.target_size:
-            return keys, values
-        ratio = self.base_press.compression_ratio
-        self.base_press.compression_ratio = 1 - (self.target_size + 0.5) / keys.shape[2]  # safe from rounding down
-        try:
-            return self.base_press.compress(module, hidden_states, keys, values, attentions, kwargs)
-        finally:
-            self.base_press.compression_ratio = ratio
+    def reset(self) -> None:
+        """Does nothing, since each block starts afresh."""
+
+    @property
+    def _decodes(self) -> bool:
+        return True
+
+    def _keep(self, scene: Scene) -> Kept:
+        if scene.tokens <= self.target_size:
+            return Kept.of(scene)
+        with _scoring.at_ratio(self.base_press, _scoring.ratio_that_keeps(self.target_size, scene.tokens)):
+            return as_press("base_press", self.base_press)._apply(scene)
 
     def _after_attention(self, module: Module, layer: Any, inputs: Inputs, is_prompt: bool, block: int) -> None:
         if is_prompt:
             return
+        if inputs.real is not None and inputs.real.dim() == 3:
+            raise NotImplementedError(self._UNEVEN_HEADS)
         adopt(layer)
         memory = layer.memory
         if memory is not None and memory.block != block:
@@ -148,7 +156,8 @@ class DecodingPress(BasePress):
             call = kwargs[KEYWORD]._replace(queries=recent["queries"].transpose(1, 2), mask_rows=None)
             kwargs = with_call(kwargs, call)
         recent_inputs = Inputs(hidden_states, None, kwargs, inputs.real, recent["real"])
-        compress_layer(self.compress, module, layer, recent_inputs)
+        is_uneven = bool(as_press("base_press", self.base_press)._budgets)
+        compress_layer(self._apply, module, layer, recent_inputs, is_uneven)
 
     def _extend(self, memory: Memory | None, latest: dict[str, Any]) -> dict[str, Any]:
         size = max(self.hidden_states_buffer_size, 1)

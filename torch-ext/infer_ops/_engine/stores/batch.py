@@ -53,6 +53,7 @@ class Frozen(NamedTuple):
 
 class BatchLayer(ABC):
     window: int | None = None
+    reads_prompt_whole = False  # its first pass must not be a mere chunk
 
     @property
     @abstractmethod

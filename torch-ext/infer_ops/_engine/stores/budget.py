@@ -122,6 +122,10 @@ class BudgetLayer(BatchLayer):
         if self.queries is not None:
             self.queries = self.queries[rows]
 
+    def kept_positions(self) -> Tensor:
+        assert self.pages is not None
+        return self.pages.kept_positions()
+
     def export(self) -> dict[str, Tensor]:
         pages = self.pages
         assert pages is not None

@@ -20,8 +20,10 @@ class Scorer(Protocol):
     def recent_queries(self) -> int:
         """How many of the latest queries it reads."""
 
-    def score(self, module: Any, k: Tensor, v: Tensor, queries: Tensor | None, scoring: Scoring) -> Tensor:
-        """From `[1, heads, tokens, dim]` tensors to scores `[1, Hkv, n]`."""
+    def score(
+        self, module: Any, k: Tensor, v: Tensor, queries: Tensor | None, scoring: Scoring, heads: tuple[int, int]
+    ) -> Tensor:
+        """From `[1, heads, tokens, dim]` tensors to scores `[1, Hkv, n]`. `heads` are their first, and the layer's."""
 
 
 class Policy(NamedTuple):
@@ -31,6 +33,7 @@ class Policy(NamedTuple):
     adaptive: bool
     protect_first: int
     protect_last: int
+    least_share: float = LEAST_SHARE
 
     @property
     def protection(self) -> dict[str, int]:
@@ -49,10 +52,10 @@ def choose(policy: Policy, pages: HeadPages, row: int, seen: int, queries: Tenso
         if scoring.sinks is not None:
             own_scoring = scoring._replace(sinks=scoring.sinks.view(pages.heads, -1)[heads].flatten())
         k, v = pages.read(row, heads, length)
-        return policy.scorer.score(inputs.module, k, v, own_queries, own_scoring)[0]
+        return policy.scorer.score(inputs.module, k, v, own_queries, own_scoring, (heads.start, pages.heads))[0]
 
     if not policy.adaptive:
-        scores = score(slice(None), policy.budget + policy.chunk)
+        scores = score(slice(0, pages.heads), policy.budget + policy.chunk)
         return Choice(row, scores, [policy.budget] * pages.heads, seen, policy.protection)
     lengths = pages.lengths[row, :, 0]
     by_head = [score(slice(head, head + 1), length)[0] for head, length in enumerate(lengths.tolist())]
@@ -63,7 +66,7 @@ def choose(policy: Policy, pages: HeadPages, row: int, seen: int, queries: Tenso
 def _share_out(policy: Policy, scores: Tensor, lengths: Tensor) -> list[int]:
     """Each head gets its least share, and the rest go to the best scores of all heads."""
     heads, width = scores.shape
-    least = max(math.ceil(LEAST_SHARE * policy.budget), policy.protect_first + policy.protect_last)
+    least = max(math.ceil(policy.least_share * policy.budget), policy.protect_first + policy.protect_last, 1)
     own = _best(scores[:, None], least, kv_lens=lengths, **policy.protection)[:, 0]
     is_safe = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, own, True)
     # NaN ranks last, so it stands for the keys that a head does not have.
@@ -71,7 +74,7 @@ def _share_out(policy: Policy, scores: Tensor, lengths: Tensor) -> list[int]:
     scores = torch.where(is_present, scores.nan_to_num(-math.inf, math.inf, -math.inf), math.nan)
     # Ordered by position and then by head, so that ties spread evenly.
     kept = _best(scores.T.reshape(1, 1, -1), heads * policy.budget, protected=is_safe.T.reshape(1, 1, -1))
-    return torch.bincount(kept.flatten() % heads).tolist()
+    return torch.bincount(kept.flatten() % heads, minlength=heads).tolist()
 
 
 def _best(scores: Tensor, keep: int, **options: Any) -> Tensor:

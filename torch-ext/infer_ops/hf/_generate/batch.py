@@ -22,11 +22,13 @@ from ..._models.view import ModelSpec
 from ..._runtime import checks as check
 from ...presses._hooks import is_pressed
 from .._cache import BatchCache
+from .._compressed import CompressedCache
 from .._paged import PagedCache
 from . import prompts, settings
 from .columns import ColumnSampler
 from .engines import Engine, check_model_if_new, engine_of, running_on
 from .output import Output, Stats
+from .pressing import pressing
 from .settings import Settings
 from .speculation import drafter_for
 from .transcript import Transcript
@@ -144,6 +146,8 @@ class Call:
             batch.move_to(engine.view.device)
             text = PaddedText(prompt, requests, transcript.new_columns, chosen.pad)
             scheduler = LockstepScheduler(batch, text, spec.paged_layers, spec.mixers, chunk, drafter, captures)
+            if isinstance(self.cache, CompressedCache):
+                stack.enter_context(pressing(self.cache, self.model, engine, requests))
         else:
             _check_gaps(prompt, engine.view.spec)
             store = stack.enter_context(engine.pages(self.model, self.cache))
