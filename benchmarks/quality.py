@@ -1,10 +1,10 @@
-"""What compression costs SmolLM2-135M-Instruct in perplexity and in retrieval. It needs no GPU."""
+"""What each press costs SmolLM2-135M-Instruct in perplexity and in retrieval. It uses a GPU if there is one."""
 
 import argparse
-import collections
 import math
 import platform
 import random
+import statistics
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,173 +12,172 @@ from typing import Any, NamedTuple
 
 import kernels
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from .llama import cache_keyword
+from . import quality_trials
+from .quality_trials import WHOLE, Outcome
 from .report import markdown
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT = 1024
-CONTINUATION = 96
-CHUNK = 128
-SHARES = 0.125, 0.25, 0.5, 0.75  # of the context that is kept
-PRESSES = "Random", "Knorm", "KeyDiff", "StreamingLLM", "SnapKV", "TOVA", "ExpectedAttention"
-WHOLE = "No compression"
+CONTINUATION = 48
 NEEDLE = "The secret code of the harbour is"
-PERPLEXITY = "Perplexity"
-NEEDLES_FOUND = "Needles found (%)"
+Z = statistics.NormalDist().inv_cdf(0.975)
 
-Setting = tuple[str, float]  # a method of compression, and the share that it keeps
-Curves = dict[Setting, float]
+UNKNOWN = "Needles found, question unknown (%)"
+KNOWN = "Needles found, question known (%)"
+PERPLEXITY = "Rise in perplexity (%)"
 
-
-class Outcome(NamedTuple):
-    """One entry for each scored token."""
-
-    loss: Tensor
-    is_top_choice: Tensor
+Trials = list[dict[str, Outcome]]
 
 
-def passages(tokenizer: Any, count: int, tokens: int) -> list[list[int]]:
-    """The start of the longest topics in the Python language reference, which comes with Python."""
-    texts = {" ".join(text.split()) for text in topics.values()}
-    longest = sorted(texts, key=lambda text: (-len(text), text))[: 2 * count]
-    by_opening = {text[:200]: text for text in longest}  # some topics begin with the same text
-    distinct = list(by_opening.values())[:count]
-    return [tokenizer(text[: 10 * tokens]).input_ids[:tokens] for text in distinct]
+class Estimate(NamedTuple):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
 
 
-def outcomes(ops: Any, model: Any, context: list[int], later: list[int], scored: int) -> dict[Setting, Outcome]:
-    """How well the model predicts the last `scored` tokens of `later`, once `context` has been compressed."""
-    keyword = cache_keyword(model)
-    context_ids = torch.tensor([context], device=model.device)
-    later_ids = torch.tensor([later], device=model.device)
-    positions = torch.arange(CONTEXT, CONTEXT + len(later), device=model.device)[None]
+def texts(tokenizer: Any, count: int, tokens: int) -> list[list[int]]:
+    """Evenly spread passages of the longest topics in the Python language reference, which comes with Python."""
+    longest = sorted({" ".join(text.split()) for text in topics.values()}, key=lambda text: (-len(text), text))[:12]
+    stream = tokenizer(" ".join(longest), add_special_tokens=False, verbose=False).input_ids
+    step = len(stream) // count
+    if step < tokens:
+        sys.exit(f"the reference has only {len(stream) // tokens} passages of {tokens} tokens, and {count} are needed")
+    return [stream[first : first + tokens] for first in range(0, count * step, step)]
 
-    def read_context(cache: Any) -> None:
-        model(context_ids, logits_to_keep=1, **{keyword: cache})
 
-    def judge(cache: Any) -> Outcome:
-        logits = model(later_ids, position_ids=positions, logits_to_keep=scored + 1, **{keyword: cache}).logits[0, :-1]
-        targets = later_ids[0, -scored:]
-        loss = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-        return Outcome(loss, logits.argmax(1) == targets)
+def measure(ops: Any, model: Any, tokenizer: Any, args: argparse.Namespace) -> dict[str, Trials]:
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, add_special_tokens=False)
 
-    # A press changes nothing in the pass that it watches, so one pass serves them all.
-    layers = []
+    presses = quality_trials.presses(ops, model, tokenizer, args.tokens, args.share)
+    opening = []  # KVzip takes a prompt to start so
+    if tokenizer.chat_template:
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": NEEDLE}], tokenize=False)
+        opening = encode(chat.partition(NEEDLE)[0])
+    length = args.tokens - len(opening)
+    results: dict[str, Trials] = {UNKNOWN: [], KNOWN: [], PERPLEXITY: []}
 
-    class Recorder(ops.ScorerPress):
-        def compress(self, *arguments: Any) -> Any:
-            layers.append(arguments)
-            _, _, keys, values, *_ = arguments
-            return keys, values
+    codes = random.Random(0)
+    for number, text in enumerate(texts(tokenizer, args.needles, length)):
+        print(f"needle {number + 1} of {args.needles}", file=sys.stderr, flush=True)
+        code = str(codes.randrange(1000, 10000))
+        needle = encode(f"\n{NEEDLE} {code}.\n")
+        depth = int((number + 0.5) / args.needles * (length - len(needle)))
+        context = opening + (text[:depth] + needle + text[depth:])[:length]
+        whole = context + encode(f"\n{NEEDLE} {code}")
+        scored = len(encode(code))
+        # The question's last token is left out of the prompt, so that every digit comes from the compressed cache.
+        cuts = [len(context), len(whole) - scored - 1]
+        unknown, known = quality_trials.trials(ops, model, presses, whole, cuts, scored)
+        results[UNKNOWN].append(unknown)
+        results[KNOWN].append(known)
 
-    results: dict[Setting, Outcome] = {}
-    whole = DynamicCache()
-    with Recorder()(model):
-        read_context(whole)
-        for name in PRESSES:
-            for share in SHARES:
-                press = getattr(ops, f"{name}Press")(1 - share)
-                results[name, share] = judge(DynamicCache([press.compress(*arguments) for arguments in layers]))
-    results[WHOLE, 1] = judge(whole)
-
-    caches = {
-        "CompressedCache": {},
-        "CompressedCache, adaptive": {"adaptive": True},
-        "CompressedCache, SnapKV": {"press": ops.SnapKVPress()},
-    }
-    for name, options in caches.items():
-        for share in SHARES:
-            cache = ops.hf.CompressedCache(model.config, int(share * CONTEXT), chunk_size=CHUNK, **options)
-            read_context(cache)
-            results[name, share] = judge(cache)
+    for number, text in enumerate(texts(tokenizer, args.passages, length + 1 + CONTINUATION)):
+        print(f"passage {number + 1} of {args.passages}", file=sys.stderr, flush=True)
+        results[PERPLEXITY] += quality_trials.trials(ops, model, presses, opening + text, [args.tokens], CONTINUATION)
     return results
 
 
-def measure(ops: Any, model: Any, tokenizer: Any, count: int) -> dict[str, Curves]:
-    losses: dict[Setting, float] = collections.defaultdict(float)
-    found: collections.Counter[Setting] = collections.Counter()
-    codes = random.Random(0)
-    for index, text in enumerate(passages(tokenizer, count, CONTEXT + CONTINUATION)):
-        print(f"passage {index + 1} of {count}", file=sys.stderr, flush=True)
-        for setting, outcome in outcomes(ops, model, text[:CONTEXT], text[CONTEXT:], CONTINUATION - 1).items():
-            losses[setting] += float(outcome.loss.mean())
-
-        # The needle is one sentence with a code, which each passage hides a little deeper.
-        code = f" {codes.randrange(1000, 10000)}"
-        depth = int((index + 0.5) / count * 0.9 * CONTEXT)
-        needle = tokenizer(f"\n{NEEDLE}{code}.\n").input_ids
-        question = tokenizer(f"\n{NEEDLE}").input_ids
-        answer = tokenizer(code).input_ids
-        context = (text[:depth] + needle + text[depth:])[:CONTEXT]
-        for setting, outcome in outcomes(ops, model, context, question + answer, len(answer)).items():
-            if outcome.is_top_choice.all():
-                found[setting] += 1
-    return {
-        PERPLEXITY: {setting: math.exp(loss / count) for setting, loss in losses.items()},
-        NEEDLES_FOUND: {setting: 100 * found[setting] / count for setting in losses},
-    }
+def found(trials: Trials, name: str) -> Estimate:
+    """The interval is Wilson's."""
+    count = len(trials)
+    rate = statistics.mean(trial[name].is_exact for trial in trials)
+    centre = rate + Z**2 / (2 * count)
+    spread = Z * math.sqrt(rate * (1 - rate) / count + Z**2 / (4 * count**2))
+    scale = 100 / (1 + Z**2 / count)
+    return Estimate(100 * rate, max(scale * (centre - spread), 0), min(scale * (centre + spread), 100))
 
 
-def methods(curves: Curves) -> list[str]:
-    return list(dict.fromkeys(name for name, _ in curves if name != WHOLE))
+def rise(trials: Trials, name: str) -> Estimate:
+    """Each passage is compared with itself uncompressed."""
+    differences = [trial[name].loss - trial[WHOLE].loss for trial in trials]
+    mean = statistics.mean(differences)
+    spread = Z * statistics.stdev(differences) / math.sqrt(len(differences))
+    return Estimate(*(100 * math.expm1(each) for each in (mean, mean - spread, mean + spread)))
 
 
-def table(title: str, curves: Curves, digits: int) -> str:
-    rows = [[title, *(f"{share:.1%} kept" for share in SHARES)]]
-    for name in methods(curves):
-        rows.append([name, *(f"{curves[name, share]:.{digits}f}" for share in SHARES)])
-    return f"{markdown(rows)}\n{WHOLE}: {curves[WHOLE, 1]:.{digits}f}.\n"
+def advice(case: str, column: dict[str, Estimate], higher_is_better: bool) -> str:
+    sign = -1 if higher_is_better else 1
+    best, *others = sorted((name for name in column if name != WHOLE), key=lambda name: sign * column[name].value)
+    close = [name for name in others if column[name].low <= column[best].high and column[best].low <= column[name].high]
+    rest = "No other's interval overlaps its own."
+    if close:
+        more = f", and {len(close) - 4} more" if len(close) > 4 else ""
+        rest = f"Its interval overlaps those of {', '.join(close[:4])}{more}."
+    return f"- **{case}:** {best}. {rest}\n"
 
 
-def plot(axes: Any, title: str, curves: Curves, scale: str) -> None:
-    uncompressed = curves[WHOLE, 1]
-    for name in methods(curves):
-        style = {"color": "grey", "linestyle": ":"} if name == "Random" else {}
-        values = [curves[name, share] for share in SHARES]
-        axes.plot([*SHARES, 1], [*values, uncompressed], marker=".", label=name, **style)
-    axes.axhline(uncompressed, color="black", linestyle="--", linewidth=1, label=WHOLE)
-    axes.set(title=title, xlabel="share of the context that is kept", yscale=scale)
-
-
-def write(folder: Path, results: dict[str, Curves], method: str) -> None:
+def plot(columns: dict[str, dict[str, Estimate]], names: list[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    plot(left, PERPLEXITY, results[PERPLEXITY], scale="log")
-    plot(right, NEEDLES_FOUND, results[NEEDLES_FOUND], scale="linear")
-    figure.legend(*right.get_legend_handles_labels(), loc="outside right", fontsize=8)
-    figure.savefig(folder / "quality.png", dpi=110)
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    for axes, (title, column) in zip(figure.subplots(1, len(columns), sharey=True), columns.items(), strict=True):
+        own = [column[name] for name in reversed(names)]
+        errors = [[max(each.value - each.low, 0) for each in own], [max(each.high - each.value, 0) for each in own]]
+        axes.errorbar([each.value for each in own], names[::-1], xerr=errors, fmt="o", capsize=2)
+        axes.set(xlabel=title)
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=100)
 
+
+def write(folder: Path, results: dict[str, Trials], method: str) -> None:
+    columns = {
+        title: {name: (rise if title == PERPLEXITY else found)(trials, name) for name in trials[0]}
+        for title, trials in results.items()
+    }
+    by_perplexity = sorted(columns[PERPLEXITY], key=columns[PERPLEXITY].__getitem__)
+    columns = {title: {name: column[name] for name in by_perplexity} for title, column in columns.items()}  # for ties
+    names = sorted(by_perplexity, key=lambda name: -columns[UNKNOWN][name].value - columns[KNOWN][name].value)
+    rows = [["Press", *columns]]
+    rows += [[name, *("{} ({} to {})".format(*map(round, own[name])) for own in columns.values())] for name in names]
+    perplexity = math.exp(statistics.mean(trial[WHOLE].loss for trial in results[PERPLEXITY]))
     parts = [
-        f"# Quality under compression\n\n{method}\n\n![Curves](quality.png)\n",
-        table(PERPLEXITY, results[PERPLEXITY], digits=2),
-        table(NEEDLES_FOUND, results[NEEDLES_FOUND], digits=0),
+        f"# Quality under compression\n\n{method}\n\nWhich press to choose, by these results:\n",
+        advice("The question comes after compression", columns[UNKNOWN], higher_is_better=True)
+        + advice("The question is in the prompt", columns[KNOWN], higher_is_better=True)
+        + advice("The model continues the text", columns[PERPLEXITY], higher_is_better=False),
+        "The rows are ranked by the needles found in both cases. Brackets and bars are 95% intervals. Without "
+        f"compression, the perplexity is {perplexity:.2f}.\n",
+        markdown(rows),
+        "![The same results](quality.png)\n",
     ]
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "quality.md").write_text("\n".join(parts), encoding="utf-8")
+    plot(columns, names, folder / "quality.png")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--passages", type=int, default=10, choices=range(1, 13), metavar="1..12")
+    parser.add_argument("--needles", type=int, default=40)
+    parser.add_argument("--passages", type=int, default=20)
+    parser.add_argument("--tokens", type=int, default=320, help="in a context")
+    parser.add_argument("--share", type=float, default=0.25, help="of the context that is kept")
+    parser.add_argument("--folder", type=Path, help=f"a local copy of {MODEL}")
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "benchmarks", help="where the results go")
     args = parser.parse_args()
+    if args.needles < 1 or args.passages < 2 or args.tokens < 64 or not 0 < args.share <= 1:
+        parser.error("it needs at least 1 needle, 2 passages and 64 tokens, and a share above 0 and at most 1")
+    if args.folder and not args.folder.is_dir():
+        parser.error(f"there is no folder {args.folder}")
+
     ops = kernels.get_local_kernel(ROOT / "build")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation=ops.hf.register())
+    source = args.folder or MODEL
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="sdpa").to(device)
     torch.manual_seed(0)
     with torch.no_grad():
-        results = measure(ops, model.to(device), AutoTokenizer.from_pretrained(MODEL), args.passages)
+        results = measure(ops, model, AutoTokenizer.from_pretrained(source), args)
+    sizes = f"--needles {args.needles} --passages {args.passages} --tokens {args.tokens} --share {args.share}"
     method = (
-        f"`python -m benchmarks.quality` after `make build`: {MODEL} in fp32 on the {device.upper()}, on "
-        f"{args.passages} passages of the Python {platform.python_version()} language reference. "
+        f"`python -m benchmarks.quality {sizes}` after `make build`: {MODEL} in fp32 on "
+        f"{torch.cuda.get_device_name() if device == 'cuda' else 'a CPU'}. Each press keeps {args.share:.0%} of "
+        f"{args.tokens} tokens from the Python {platform.python_version()} language reference. "
         "[Method](../compression.md#quality)."
     )
-    args.out.mkdir(parents=True, exist_ok=True)
     write(args.out, results, method)
 
 

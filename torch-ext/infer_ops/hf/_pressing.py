@@ -18,8 +18,8 @@ from .._models.view import ModelView
 from ..presses import BasePress, CriticalKVPress, _scoring, _targets
 from ..presses._base import ReadRows
 from ..presses._hooks import own_attribute
-from ..presses._observed import Observed
-from ..presses._scene import HEADS, Kept, Scene, with_call
+from ..presses._observed import HEADS, Observed
+from ..presses._scene import Kept, Scene, with_call
 from ..presses._scoring import Needs
 
 ONCE = "Leave out budget, so that the press compresses the prompt once, by its compression_ratio"
@@ -75,9 +75,8 @@ class PromptCompressor:
             self._acting = self.press._for_prompt(model, read_rows)
             if _scoring.needs_of(self.press) is Needs.INPUTS:
                 stack.enter_context(view.unfused())
-                layers = [
-                    index for index, kind in enumerate(layer_kinds(model.config)) if kind in (Kind.FULL, Kind.HYBRID)
-                ]
+                kinds = layer_kinds(model.config)
+                layers = [index for index, kind in enumerate(kinds) if kind in (Kind.FULL, Kind.HYBRID)]
                 for path in _targets.attention_paths(model, layers):
                     module = view.root.get_submodule(path)
                     stack.enter_context(module.register_forward_pre_hook(self._remember, with_kwargs=True))

@@ -18,9 +18,7 @@ from ._scene import Kept, Scene
 from ._scoring import Needs, Scorer
 
 Kwargs = dict[str, Any]
-ReadRows = Callable[
-    [], list[Tensor] | None
-]  # gives each row's token ids without padding, or None if it is not all text
+ReadRows = Callable[[], list[Tensor] | None]  # gives each row's real token ids, or None if it is not all text
 
 
 class Budgets(enum.IntEnum):
@@ -39,8 +37,8 @@ class BasePress:
         """Inside the block, the model compresses each layer's cache after that layer has read a first prompt."""
         if (self._budgets or self._decodes) and _is_called_by_kvpress():
             raise NotImplementedError(
-                f"infer-ops' {type(self).__name__} cannot work in kvpress's pipeline, which decodes outside the press's "
-                "block. Use ops.hf.KVPressTextGenerationPipeline"
+                f"infer-ops' {type(self).__name__} cannot work in kvpress's pipeline, which decodes outside the "
+                "press's block. Use ops.hf.KVPressTextGenerationPipeline"
             )
         return hooked(self, model)
 
@@ -54,8 +52,8 @@ class BasePress:
         kept = self._keep(Scene(module, hidden_states, keys, values, attentions, kwargs)).aligned_right()
         if kept.mask is not None:
             raise NotImplementedError(
-                f"{type(self).__name__} keeps more tokens in some heads or rows than in others, which `compress` cannot "
-                "return. Use `with press(model):` or hf.CompressedCache"
+                f"{type(self).__name__} keeps more tokens in some heads or rows than in others, which `compress` "
+                "cannot return. Use `with press(model):` or hf.CompressedCache"
             )
         return kept.keys, kept.values
 

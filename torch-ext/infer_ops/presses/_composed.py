@@ -11,9 +11,9 @@ from . import _scoring
 from ._base import BasePress, Budgets, ReadRows, as_press
 from ._kvzip import KVzipPress
 from ._layers import Inputs
-from ._observed import KEYWORD
+from ._observed import KEYWORD, PLACES
 from ._rerotation import KeyRerotationPress
-from ._scene import PLACES, Kept, Scene, with_call
+from ._scene import Kept, Scene, with_call
 from ._scoring import Needs, Scorer
 from ._wrappers import DecodingPress
 

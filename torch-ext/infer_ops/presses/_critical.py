@@ -11,8 +11,8 @@ from .._models.attention_call import model_type
 from .._runtime import checks as check
 from . import _queries, _scoring
 from ._base import ScorerPress, Wrapper
-from ._observed import KEYWORD
-from ._scene import HEADS, Scene, best, pinned
+from ._observed import HEADS, KEYWORD
+from ._scene import Scene, best, pinned
 from ._scoring import Needs
 from ._uneven import AdaKVPress, check_share, share_of
 
@@ -22,7 +22,7 @@ PROJECTED_TOKENS = 8192  # at a time
 
 @dataclass
 class CriticalKVPress(Wrapper, ScorerPress):
-    """Fills `first_stage_ratio` of the budget by the scorer alone, and the rest by its score times the output's norm."""
+    """Fills `first_stage_ratio` of the budget by the scorer alone, and the rest by score times the output's norm."""
 
     compression_ratio: ClassVar[float]  # type: ignore[misc]  # the scorer's, so not a field
     epsilon: float = 1e-4
@@ -103,8 +103,8 @@ def _output_matrices(module: Any, values: Tensor) -> Tensor:
     width = getattr(projection, "in_features", None) or getattr(projection, "nx", 0)
     if projection is None or not width or width % (values.shape[1] * values.shape[3]):
         raise NotImplementedError(
-            f"this press needs the projection that follows attention, and finds none in {model_type(module)} that takes "
-            "its heads' values. Use the scorer alone, or in AdaKVPress"
+            f"this press needs the projection that follows attention, and finds none in {model_type(module)} that "
+            "takes its heads' values. Use the scorer alone, or in AdaKVPress"
         )
     project: Callable[[Tensor], Tensor] = projection.forward
     outputs = project(torch.eye(width + 1, width, dtype=values.dtype, device=values.device)[None])[0]

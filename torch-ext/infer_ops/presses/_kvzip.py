@@ -17,7 +17,8 @@ from . import _queries, _scoring, _texts
 from ._base import BasePress, Budgets, ReadRows
 from ._critical import output_norms
 from ._layers import Inputs
-from ._scene import ROW, Kept, Scene, best_of_all_heads
+from ._observed import ROW
+from ._scene import Kept, Scene, best_of_all_heads
 from ._scoring import Needs
 from ._targets import cache_keyword, find_targets
 
@@ -118,7 +119,7 @@ class KVzipPress(BasePress):
 
 @dataclass
 class Rehearsal(BasePress):
-    """Scores a chunk of the prompt by the largest weight that its repetition gives each token. It compresses nothing."""
+    """Scores a chunk of the prompt by the largest weight that its repetition gives each token."""
 
     press: KVzipPress
     chunk: slice = field(default_factory=lambda: slice(0))

@@ -12,7 +12,11 @@ from torch.nn import Module
 from .._models import private
 from .._models.attention_call import Scoring, model_type, read_scoring
 
-KEYWORD = "attention_call"  # where a press finds it among its `kwargs`
+# What a press may find among its `kwargs`, beside the layer's own.
+KEYWORD = "attention_call"  # the observed call
+ROW = "row_of_batch"
+PLACES = "places_of_keys"  # those of `Kept`, once another press has worked on the keys
+HEADS = "heads_of_layer"  # the first KV head that is shown, and how many the layer has
 
 
 class Observed(NamedTuple):
@@ -61,7 +65,7 @@ def observe(module: Module, hidden_states: Tensor, kwargs: dict[str, Any]) -> Ob
         seen.append(observed)
         raise _Reached
 
-    dropped = KEYWORD, "query_states", "hidden_states", "cache", "past_key_values", "layer_past"
+    dropped = KEYWORD, ROW, PLACES, HEADS, "query_states", "hidden_states", "cache", "past_key_values", "layer_past"
     arguments = {name: value for name, value in kwargs.items() if name not in dropped}
     arguments["attention_mask"] = None
     if private.uses_attention_interface(type(module)):

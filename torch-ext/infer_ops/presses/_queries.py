@@ -46,10 +46,9 @@ def recent_weights(call: Observed, keys: Tensor, most: int) -> tuple[Tensor, int
     count = min(most, tokens, keys.shape[2])
     group = call.queries.shape[1] // real_keys.shape[1]
     step = count if call.mask_rows is None and call.queries.shape[3] <= MAX_KERNEL_DIM else PLAIN_QUERIES
-    mass = sum(
-        _mass(call, real_keys, first, min(first + step, tokens)) for first in range(tokens - count, tokens, step)
-    )
-    assert isinstance(mass, Tensor)
+    mass = real_keys.new_zeros(real_keys.shape[:3], dtype=torch.float32)
+    for first in range(tokens - count, tokens, step):
+        mass += _mass(call, real_keys, first, min(first + step, tokens))
     return for_cached_heads(mass / (group * count), real_keys, keys), count
 
 
@@ -131,9 +130,8 @@ def _rotation(module: Any, hidden_states: Tensor, positions: Tensor, kwargs: dic
 
 def rotary_options(module: Any) -> dict[str, Any]:
     """Some models have one rotary module for several types of layer."""
-    if "layer_type" in inspect.signature(module.rotary_emb.forward).parameters and hasattr(
-        module.config, "layer_types"
-    ):
+    parameters = inspect.signature(module.rotary_emb.forward).parameters
+    if "layer_type" in parameters and hasattr(module.config, "layer_types"):
         return {"layer_type": module.config.layer_types[module.layer_idx]}
     return {}
 

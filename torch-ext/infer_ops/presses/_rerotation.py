@@ -9,8 +9,8 @@ from torch import Tensor
 from .._models.attention_call import model_type
 from . import _queries, _scoring
 from ._base import Wrapper
-from ._observed import observe
-from ._scene import PLACES, Kept, Scene, per_token
+from ._observed import PLACES, observe
+from ._scene import Kept, Scene, per_token
 from ._scoring import Needs
 
 MOST_ERROR = 0.03  # of a rotation that is taken to be the layer's own, in bf16 too
@@ -63,7 +63,7 @@ class Rotation:
 
 
 def _rotation_of(scene: Scene, positions: Tensor) -> Rotation:
-    """The layer makes one token's key at the first position and at the last. Its rotation leads from one to the other."""
+    """The layer makes one token's key at the first position and the last. Its rotation leads from one to the other."""
     module = scene.module
     hidden_states = scene.hidden_states
     rotary = getattr(module, "rotary_emb", None)

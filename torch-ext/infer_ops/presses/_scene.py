@@ -9,14 +9,9 @@ from torch import Tensor
 
 from .._models import private
 from ..compress import compress_kv
-from ._observed import KEYWORD, Observed
+from ._observed import KEYWORD, PLACES, ROW, Observed
 
 Index = slice | Tensor
-
-# Among a scene's `kwargs`, where they apply.
-ROW = "row_of_batch"
-PLACES = "places_of_keys"  # those of `Kept`, once another press has worked on the keys
-HEADS = "heads_of_layer"  # the first KV head that is shown, and how many the layer has
 
 
 class Scene(NamedTuple):
@@ -57,9 +52,8 @@ class Scene(NamedTuple):
         attentions = None
         if self.attentions is not None:
             attentions = self.attentions[rows, :, inputs][..., keys]
-        return Scene(
-            self.module, hidden_states, self.keys[rows, :, keys], self.values[rows, :, keys], attentions, kwargs
-        )
+        cached = self.keys[rows, :, keys], self.values[rows, :, keys]
+        return Scene(self.module, hidden_states, *cached, attentions, kwargs)
 
 
 class Kept(NamedTuple):

@@ -28,7 +28,7 @@ def share_of(count: float, share: float) -> int:
 
 @dataclass
 class AdaKVPress(Wrapper):
-    """Keeps the best tokens of all of a layer's heads together. Each head gets at least `alpha_safeguard` of its share."""
+    """Keeps the best tokens of all of a layer's heads together. Each gets at least `alpha_safeguard` of its share."""
 
     alpha_safeguard: float = 0.2
 
@@ -101,7 +101,7 @@ class PerLayerCompressionPress(Wrapper):
         layers = text_config(model.config).num_hidden_layers
         if len(self.compression_ratios) != layers:
             raise ValueError(
-                f"compression_ratios must have one ratio for each of {layers} layers, got {len(self.compression_ratios)}"
+                f"compression_ratios must have one for each of {layers} layers, got {len(self.compression_ratios)}"
             )
         super().post_init_from_model(model)
 
