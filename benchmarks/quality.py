@@ -20,7 +20,7 @@ from .report import markdown
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTINUATION = 48
+CONTINUATION = 32
 NEEDLE = "The secret code of the harbour is"
 Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -154,7 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--needles", type=int, default=40)
     parser.add_argument("--passages", type=int, default=20)
-    parser.add_argument("--tokens", type=int, default=320, help="in a context")
+    parser.add_argument("--tokens", type=int, default=192, help="in a context")
     parser.add_argument("--share", type=float, default=0.25, help="of the context that is kept")
     parser.add_argument("--folder", type=Path, help=f"a local copy of {MODEL}")
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "benchmarks", help="where the results go")

@@ -29,6 +29,10 @@ def presses(ops: Any, model: Any, tokenizer: Any, tokens: int, share: float) -> 
     layers = model.config.num_hidden_layers
     rising = (1 - share * torch.linspace(0.5, 1.5, layers)).clamp_min(0).tolist()
     halfway = 1 - share**0.5
+    first_half = ops.SnapKVPress(halfway, window)
+    pyramid = ops.PyramidKVPress(ratio, window, beta=4)
+    _share_scores(snap, first_half, pyramid)
+    _share_scores(expected)
     return {
         WHOLE: ops.KnormPress(),
         "Random": ops.RandomPress(ratio),
@@ -39,7 +43,7 @@ def presses(ops: Any, model: Any, tokenizer: Any, tokens: int, share: float) -> 
         "TOVA": ops.TOVAPress(ratio),
         "ExpectedAttention": expected,
         "ObservedAttention": ops.ObservedAttentionPress(ratio),
-        "PyramidKV": ops.PyramidKVPress(ratio, window, beta=4),
+        "PyramidKV": pyramid,
         "KVzip": ops.KVzipPress(ratio, tokenizer=tokenizer),
         "AdaKV(SnapKV)": ops.AdaKVPress(snap),
         "AdaKV(KeyDiff)": ops.AdaKVPress(key_diff),
@@ -50,9 +54,23 @@ def presses(ops: Any, model: Any, tokenizer: Any, tokens: int, share: float) -> 
         "Block(KeyDiff)": ops.BlockPress(key_diff, tokens // 4),
         "Chunk(KeyDiff)": ops.ChunkPress(key_diff, tokens // 4),
         "ChunkKV(SnapKV)": ops.ChunkKVPress(snap, window),
-        "Composed(SnapKV, KeyDiff)": ops.ComposedPress([ops.SnapKVPress(halfway, window), ops.KeyDiffPress(halfway)]),
+        "Composed(SnapKV, KeyDiff)": ops.ComposedPress([first_half, ops.KeyDiffPress(halfway)]),
         "KeyRerotation(SnapKV)": ops.KeyRerotationPress(snap),
     }
+
+
+def _share_scores(*scorers: Any) -> None:
+    """They score alike, and several presses hold each. So a layer is scored once for all."""
+    score = scorers[0].score
+    latest: dict[str, Tensor] = {}
+
+    def once(module: Any, hidden_states: Tensor, keys: Tensor, *rest: Any) -> Tensor:
+        if latest.get("keys") is not keys:
+            latest.update(keys=keys, scores=score(module, hidden_states, keys, *rest))
+        return latest["scores"]
+
+    for scorer in scorers:
+        scorer.score = once
 
 
 def trials(

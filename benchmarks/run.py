@@ -15,7 +15,7 @@ import torch
 
 from . import compare, compression, offload, padding, report, sampling, timing
 from .attention import formats, host_time, invariance, masks, merge, paged, prefill, warmup
-from .generate import families, first_call, long_context, many, reuse, steps, windows
+from .generate import families, first_call, long_context, many, pressed, reuse, steps, windows
 from .generate.peers import Peers
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -55,6 +55,7 @@ GENERATE_PAGES: dict[str, Callable[[Any, Peers], str]] = {
     "generate_families": families.families,
     "generate_caches": long_context.caches,
     "generate_million": long_context.million,
+    "generate_pressed": pressed.pressed,
     "generate_reuse": reuse.reuse,
     "generate_many": many.many,
     "generate_windows": windows.windows,

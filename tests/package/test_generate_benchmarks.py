@@ -33,7 +33,7 @@ def checkout_on_path(monkeypatch):
 @pytest.fixture
 def page(ops, monkeypatch):
     from benchmarks import run, shapes, timing
-    from benchmarks.generate import families, long_context, many, reuse, steps, windows
+    from benchmarks.generate import families, long_context, many, pressed, reuse, steps, windows
     from benchmarks.generate.peers import Peers
 
     def build_tiny(shape):
@@ -61,6 +61,7 @@ def page(ops, monkeypatch):
         reuse: {"NEW_TOKENS": 4, "SAMPLES": 3, "SHARED_PROMPT": 70, "DOCUMENT": 70, "ANSWER": 2, "ROUNDS": 1},
         long_context: {"TOKENS": 40, "SHORT": 8, "BUDGET": 16, "CHUNK": 8, "FEW_TOKENS": 4, "_link_rate": lambda: 1.0}
         | {"REAL_TOKENS": 256, "MILLION": 2**14},
+        pressed: {"TOKENS": 288, "NEW_TOKENS": 6},
         many: {"REQUESTS": 4, "SHORTEST": 3, "LONGEST": 9},
         windows: {"WINDOWS": [16], "TOKENS": 100, "NEW_TOKENS": 2},
     }
@@ -86,6 +87,7 @@ def rows_of(text):
         ("generate_families", 4),
         ("generate_caches", 9),
         ("generate_million", 3),
+        ("generate_pressed", 3),
         ("generate_reuse", 9),
         ("generate_many", 2),
         ("generate_windows", 1),
