@@ -48,7 +48,8 @@ def test_the_context_is_read_once_and_the_questions_together(ops, place, family,
 
 @pytest.mark.parametrize("kv_format", [None, "int4"])
 def test_a_saved_document_answers_without_being_read_again(ops, kv_format, tmp_path, passes):
-    pipe, press = make(ops), ops.KVzipPress(0.5, tokenizer=models.word_tokenizer())
+    pipe = make(ops)
+    press = ops.KVzipPress(0.5, tokenizer=pipe.tokenizer)
     cache = ops.hf.CompressedCache(pipe.model.config, press=press, kv_format=kv_format)
     first = pipe(CONTEXT, questions=QUESTIONS, cache=cache, max_new_tokens=5)
     assert first == pipe(CONTEXT, questions=QUESTIONS, press=ops.KVzipPress(0.5), kv_format=kv_format, max_new_tokens=5)

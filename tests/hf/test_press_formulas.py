@@ -33,7 +33,7 @@ class Foreign:
 
 @pytest.fixture(scope="module")
 def model():
-    return models.tiny("llama", BEST)
+    return models.tiny("llama", BEST, pad_token_id=None)  # unknown words would have a state of zeros
 
 
 def kept(ops, model, press, layer=1, row=ROW, **options):

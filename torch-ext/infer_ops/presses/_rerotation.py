@@ -63,7 +63,7 @@ class Rotation:
 
 
 def _rotation_of(scene: Scene, positions: Tensor) -> Rotation:
-    """The layer makes one token's key at the first position and the last. Its rotation leads from one to the other."""
+    """The layer makes one input's key at the first position and the last. Its rotation leads from one to the other."""
     module = scene.module
     hidden_states = scene.hidden_states
     rotary = getattr(module, "rotary_emb", None)
@@ -73,7 +73,7 @@ def _rotation_of(scene: Scene, positions: Tensor) -> Rotation:
     layer_type = _queries.rotary_options(module).get("layer_type")
     frequencies = getattr(rotary, f"{layer_type}_inv_freq", getattr(rotary, "inv_freq", None))
     kwargs = scene.kwargs | {"position_embeddings": ends, "position_ids": positions[:1, [0, -1]]}
-    keys = observe(module, hidden_states[:1, [-1, -1]], kwargs).keys
+    keys = observe(module, torch.ones_like(hidden_states[:1, :2]), kwargs).keys
     if frequencies is None or keys is None or not 2 * len(frequencies) <= keys.shape[3] == scene.keys.shape[3]:
         _refuse(module)
 
