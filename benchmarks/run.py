@@ -14,8 +14,8 @@ import kernels
 import torch
 
 from . import compare, compression, offload, padding, report, sampling, timing
-from .generate import families, first_call, long_context, many, pressed, reuse, steps, windows
 from .attention import formats, host_time, invariance, masks, merge, paged, prefill, warmup, wrappers
+from .generate import families, first_call, long_context, many, pressed, reuse, steps, windows
 from .generate.peers import Peers
 
 ROOT = Path(__file__).resolve().parent.parent

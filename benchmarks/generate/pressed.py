@@ -19,12 +19,12 @@ NEW_TOKENS = 140  # the cache takes its new tokens once in every 128 steps
 GIB = 2**30
 NOTE = """\
 One row in bf16. The press is `AdaKVPress(SnapKVPress(0.75))`, in a `CompressedCache` without a budget. A step is the
-mean gap between tokens, after the first few. An uncompressed size is that of the prompt's keys and values alone. The
+gap between tokens, and its mean leaves out the first few. An uncompressed size is that of the prompt's keys and values alone. The
 compressed one is all that `reset` frees after the new tokens: pages, spare room, tables and positions.
 
 - The compressed cache takes **{size:.1%}** of the full one's bytes.
 - Compressing adds **{prefill:.1%}** to the prefill.
-- A step takes **{step:.2f}** times as long as an uncompressed one with as many keys.
+- A mean step takes **{step:.2f}** times as long as an uncompressed one with as many keys (the lower of its two times).
 
 With these random weights, a layer's longest head holds up to {uneven:.2f} times the mean.
 """
@@ -44,9 +44,10 @@ def pressed(ops: Any, peers: Peers) -> str:
     # These calls also compile the kernels. A press changes nothing in the prompt's own logits.
     expected, logits = (_first_logits(ops, model, ids, cache) for cache in (paged, compressed))
     assert torch.cosine_similarity(logits, expected) > 0.95, "the prompt's logits are not those without compression"
-    run(short_ids, 4, paged)
+    for cache in compressed, paged:
+        run(short_ids, NEW_TOKENS, cache)
 
-    lines = [show("Cache", "Prompt", "KV (GiB)", "Prefill (s)", "Step (ms)")]
+    lines = [show("Cache", "Prompt", "KV (GiB)", "Prefill (s)", "Mean step (ms)", "Median step (ms)")]
     short = run(short_ids, NEW_TOKENS, paged)
     lines.append(_row("PagedCache", short_ids, short_ids.numel() * token_bytes, short))
     whole = run(ids, NEW_TOKENS, paged)
@@ -62,7 +63,7 @@ def pressed(ops: Any, peers: Peers) -> str:
     note = NOTE.format(
         size=size / (TOKENS * token_bytes),
         prefill=ours.first_token / whole.first_token - 1,
-        step=ours.mean_step / short.mean_step,
+        step=ours.mean_step / min(short.mean_step, short.step),
         uneven=int(lengths.max()) / mean,
     )
     return f"{markdown(lines)}\n{note}"
@@ -95,5 +96,5 @@ def _freed_bytes(cache: Any) -> int:
 
 
 def _row(name: str, ids: Tensor, size: int, run: Run) -> list[str]:
-    times = cell(run.first_token / 1000, ".3f"), cell(run.mean_step)
+    times = cell(run.first_token / 1000, ".3f"), cell(run.mean_step), cell(run.step)
     return show(f"`{name}`", f"{ids.numel():,}", cell(size / GIB), *times)

@@ -133,12 +133,12 @@ def test_a_press_of_the_callers_own_must_be_given_again(ops, tmp_path):
     assert isinstance(ops.hf.load_cache(tmp_path / "cache", config, press=OwnPress()), ops.hf.CompressedCache)
 
 
-def released_model():
+def released_model(family="gemma2", tokens=40):
     """Its weights and its prompt come from formulas, so that they are the same under any release of torch."""
-    model = models.tiny("gemma2", "cpu", head_dim=8)
+    model = models.tiny(family, "cpu", head_dim=8)
     for number, weight in enumerate(model.parameters()):
         weight.copy_((torch.arange(weight.numel()) ** 2 * (2 * number + 3) % 101 - 50).view_as(weight) / 128)
-    return model, [[1 + index**2 % 61 for index in range(40)]]
+    return model, [[1 + index**2 % 61 for index in range(tokens)]]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -151,3 +151,40 @@ def test_files_of_format_version_1_still_open(ops, kind, passes):
     torch.testing.assert_close(
         logits, continued(ops, model, make_cache(ops, kind, model.config), rows), rtol=1e-4, atol=1e-4
     )
+
+
+VERSION_2 = {
+    "PagedCache-2-fp8": ("gemma2", {"kv_format": "fp8"}),
+    "PagedCache-2-int4": ("gemma2", {"kv_format": "int4"}),
+    "PagedCache-2-hybrid": ("lfm2", {}),
+    "OffloadedCache-2-int4": ("gemma2", {"kv_format": "int4"}),
+    "OffloadedCache-2-hybrid": ("lfm2", {}),
+    "CompressedCache-2-budget": ("gemma2", {"budget": 24, "chunk_size": 10, "kv_format": "fp8"}),
+    "CompressedCache-2-prompt": ("gemma2", {"kv_format": "int4"}),
+    "CompressedCache-2-latents": ("deepseek_v3", {}),
+}
+
+
+def like_version_2(ops, name):
+    """The model, the prompt and a cache in the state that the file of that name was saved in."""
+    family, options = VERSION_2[name]
+    model, rows = released_model(family, 150)
+    if name.startswith("CompressedCache"):
+        scorer = ops.KeyDiffPress(0.1) if family == "deepseek_v3" else ops.SnapKVPress(0.1, 2)
+        options = options | {"press": ops.AdaKVPress(scorer, 0.5)}
+    cache = getattr(ops.hf, name.partition("-")[0])(model.config, **options)
+    run(ops, model, batch_of(rows), max_new_tokens=1, **{CACHE: cache})
+    return model, rows, cache
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+@pytest.mark.filterwarnings("error:this PagedCache was saved")
+def test_files_of_format_version_2_still_open(ops, name, passes):
+    """Never write these files again either. Another CPU may round a few quantised numbers the other way."""
+    model, rows, cache = like_version_2(ops, name)
+    loaded = ops.hf.load_cache(RELEASED / f"{name}.safetensors", model.config)
+    passes.clear()
+    logits = continued(ops, model, loaded, rows)
+    assert passes[0][0] <= 165 - 128 and loaded.kv_format == cache.kv_format
+    expected = continued(ops, model, cache, rows)
+    assert (logits - expected).norm() < 0.01 * expected.norm()

@@ -30,7 +30,8 @@ def _scaled(projection: Module, period: int, rate: float, columns: Callable[[], 
 
     def forward(x: Tensor) -> Tensor:
         queries: Tensor = project(x)
-        periods = torch.floor((columns().float() + 1) / period)
+        own = columns()[: len(x), -x.shape[1] :]  # a press may run the layer again, on a row's last tokens
+        periods = torch.floor((own.float() + 1) / period)
         return (queries * (1 + rate * periods.log1p())[..., None]).to(queries.dtype)
 
     return forward

@@ -15,7 +15,7 @@ from .._engine.stores.pressed import Survivors
 from .._models.attention_call import model_type
 from .._models.layer_kinds import Kind, layer_kinds
 from .._models.view import ModelView
-from ..presses import BasePress, CriticalKVPress, _scoring, _targets
+from ..presses import BasePress, CriticalKVPress, ScorerPress, _scoring, _targets
 from ..presses._base import ReadRows
 from ..presses._hooks import own_attribute
 from ..presses._observed import HEADS, Observed
@@ -43,7 +43,7 @@ class PressScorer:
         if queries is not None:
             kwargs = with_call(kwargs, Observed(queries, scoring))
         scene = Scene(module, None, k, v, None, kwargs)
-        if isinstance(self.press, BasePress) and not isinstance(self.press, CriticalKVPress):
+        if isinstance(self.press, ScorerPress) and not isinstance(self.press, CriticalKVPress):
             return _scoring.scores_of(self.press, scene)
         try:
             with _scoring.at_ratio(self.press, _scoring.ratio_that_keeps(self.budget, scene.tokens)):

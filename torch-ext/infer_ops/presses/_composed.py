@@ -73,7 +73,7 @@ def _after(scene: Scene, kept: Kept) -> Scene:
     """The weights and the mask are for other keys, once some have gone."""
     if kept.keys is scene.keys and kept.values is scene.values:
         return scene
-    kwargs = scene.kwargs | {PLACES: kept.places}
+    kwargs: dict[str, Any] = scene.kwargs | {PLACES: kept.places}
     if KEYWORD in kwargs:
         kwargs = with_call(kwargs, kwargs[KEYWORD]._replace(mask_rows=None))
     return scene._replace(keys=kept.keys, values=kept.values, attentions=None, kwargs=kwargs)

@@ -21,7 +21,7 @@ PROJECTED_TOKENS = 8192  # at a time
 
 
 @dataclass
-class CriticalKVPress(Wrapper, ScorerPress):
+class CriticalKVPress(Wrapper, ScorerPress):  # type: ignore[misc]
     """Fills `first_stage_ratio` of the budget by the scorer alone, and the rest by score times the output's norm."""
 
     compression_ratio: ClassVar[float]  # type: ignore[misc]  # the scorer's, so not a field

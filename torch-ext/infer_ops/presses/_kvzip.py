@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._models.attention_call import plain_weights
+from .._models.attention_call import model_type, plain_weights
 from .._runtime import checks as check
 from . import _queries, _scoring, _texts
 from ._base import BasePress, Budgets, ReadRows
@@ -81,9 +81,10 @@ class KVzipPress(BasePress):
         """Each layer's scores `[1, Hkv, n]`."""
         from transformers import DynamicCache
 
-        if len(ids) == 0:
+        targets = find_targets(model)
+        if len(ids) == 0 or not targets.attention:
             return {}
-        decoder = find_targets(model).entries[-1]
+        decoder = targets.entries[-1]
         keyword = cache_keyword(decoder)
         cache = DynamicCache(config=decoder.config)
         scorer = Rehearsal(self)
@@ -108,8 +109,11 @@ class KVzipPress(BasePress):
             yield chunk, torch.cat([request, cue, encode(after), ids[chunk]])
 
     def _choose(self, scores: dict[int, Tensor]) -> dict[int, Tensor]:
-        masks = {}
-        for layers in [[layer] for layer in scores] if self.layerwise or not scores else [list(scores)]:
+        groups = [[layer] for layer in scores]  # each shares a budget
+        if groups and not self.layerwise:
+            groups = [list(scores)]
+        masks: dict[int, Tensor] = {}
+        for layers in groups:
             joined = torch.cat([scores[layer].to(scores[layers[0]].device) for layer in layers], 1)
             joined[..., : self.n_sink] = math.inf
             chosen = best_of_all_heads(joined, joined.numel() - int(joined.numel() * self.compression_ratio))
@@ -165,6 +169,11 @@ class Chosen(BasePress):
     def _keep(self, scene: Scene) -> Kept:
         """A model whose rotation changes with the length may read the prompt again, with new tokens after it."""
         mask = self.masks[scene.kwargs[ROW]][scene.module.layer_idx].to(scene.keys.device)
+        if mask.shape[1] not in (1, scene.keys.shape[1]):
+            raise NotImplementedError(
+                f"KVzipPress cannot tell which cached head each of {model_type(scene.module)}'s attention heads reads. "
+                "Use `with press(model):`"
+            )
         return Kept.of(scene, torch.nn.functional.pad(mask, (0, scene.tokens - mask.shape[2]), value=True))
 
 

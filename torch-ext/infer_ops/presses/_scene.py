@@ -41,7 +41,7 @@ class Scene(NamedTuple):
         def own_tokens(tensor: Tensor) -> Tensor:
             return _of_rows(tensor, rows)[:, inputs]
 
-        kwargs = self.kwargs | {"attention_mask": None}
+        kwargs: dict[str, Any] = self.kwargs | {"attention_mask": None}
         hidden_states = None
         if self.hidden_states is not None:
             kwargs["hidden_states"] = hidden_states = own_tokens(self.hidden_states)

@@ -93,8 +93,8 @@ class PerLayerCompressionPress(Wrapper):
         if not self.compression_ratios:
             raise ValueError("compression_ratios must have one ratio for each layer, got none")
 
-    @property
-    def compression_ratio(self) -> float:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def compression_ratio(self) -> float:
         return sum(self.compression_ratios) / len(self.compression_ratios)
 
     def post_init_from_model(self, model: Module) -> None:

@@ -1,0 +1,54 @@
+"""On every type of model, the ways to keep uneven budgets agree with each other, or are refused."""
+
+import contextlib
+
+import cells
+import pytest
+import tiny
+import torch
+
+from models import CACHE, word_tokenizer
+
+TYPES = {label: kind for label, kind in tiny.model_types().items() if kind[1] in ("causal", "image-text")}
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:no layer of")
+@pytest.mark.parametrize("label", TYPES)
+def test_blocks_and_the_cache_agree(ops, label):
+    try:
+        trial = cells.Trial(ops, *TYPES[label])
+    except cells.Unbuildable as error:
+        pytest.skip(f"{label} has no tiny reference: {error}")
+    model = trial.model
+
+    def in_block(press):
+        with press(model):
+            return trial.logits(cells.UNPADDED)
+
+    def in_cache(press):
+        options = {"custom_generate": ops.hf.generate, CACHE: ops.hf.CompressedCache(model.config, press=press)}
+        return torch.stack(trial.generate(model, cells.UNPADDED, **options).logits)
+
+    def assert_agree(*ways):
+        results = []
+        for way, press in ways:
+            with contextlib.suppress(NotImplementedError):
+                results.append(way(press))
+        for result in results[1:]:
+            cells.assert_close(result, results[0])
+
+    class ReadsInputs(ops.TOVAPress):
+        """A class of the user's own is given the hidden states, so the cache runs every module as it is."""
+
+    even = ops.TOVAPress(0.5)
+    by_layer = ops.PerLayerCompressionPress(even, [0.5] * model.config.get_text_config(decoder=True).num_hidden_layers)
+    assert_agree((in_block, even), (in_block, by_layer), (in_cache, even), (in_cache, ReadsInputs(0.5)))
+    if getattr(model.config.get_text_config(decoder=True), "kv_lora_rank", None):
+        return  # a block has latents, which all heads share, where the cache has heads
+    for press in (
+        ops.CriticalAdaKVPress(ops.SnapKVPress(0.5, 2, 3)),
+        ops.KeyRerotationPress(even),
+        ops.KVzipPress(0.5, n_sink=1, tokenizer=word_tokenizer()),
+    ):
+        assert_agree((in_block, press), (in_cache, press))
