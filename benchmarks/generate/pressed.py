@@ -19,8 +19,8 @@ NEW_TOKENS = 140  # the cache takes its new tokens once in every 128 steps
 GIB = 2**30
 NOTE = """\
 One row in bf16. The press is `AdaKVPress(SnapKVPress(0.75))`, in a `CompressedCache` without a budget. A step is the
-gap between tokens, and its mean leaves out the first few. An uncompressed size is that of the prompt's keys and values alone. The
-compressed one is all that `reset` frees after the new tokens: pages, spare room, tables and positions.
+gap between tokens, and its mean leaves out the first few. An uncompressed size is that of the prompt's keys and values
+alone. The compressed one is all that `reset` frees after the new tokens: pages, spare room, tables and positions.
 
 - The compressed cache takes **{size:.1%}** of the full one's bytes.
 - Compressing adds **{prefill:.1%}** to the prefill.

@@ -3,6 +3,7 @@
 import contextlib
 
 import cells
+import pictures
 import pytest
 import tiny
 import torch
@@ -22,19 +23,19 @@ def test_blocks_and_the_cache_agree(ops, label):
         pytest.skip(f"{label} has no tiny reference: {error}")
     model = trial.model
 
-    def in_block(press):
+    def in_block(press, **inputs):
         with press(model):
-            return trial.logits(cells.UNPADDED)
+            return torch.stack(trial.generate(model, cells.UNPADDED, **inputs).logits)
 
-    def in_cache(press):
+    def in_cache(press, **inputs):
         options = {"custom_generate": ops.hf.generate, CACHE: ops.hf.CompressedCache(model.config, press=press)}
-        return torch.stack(trial.generate(model, cells.UNPADDED, **options).logits)
+        return torch.stack(trial.generate(model, cells.UNPADDED, **options, **inputs).logits)
 
-    def assert_agree(*ways):
+    def assert_agree(*ways, **inputs):
         results = []
         for way, press in ways:
             with contextlib.suppress(NotImplementedError):
-                results.append(way(press))
+                results.append(way(press, **inputs))
         for result in results[1:]:
             cells.assert_close(result, results[0])
 
@@ -44,6 +45,9 @@ def test_blocks_and_the_cache_agree(ops, label):
     even = ops.TOVAPress(0.5)
     by_layer = ops.PerLayerCompressionPress(even, [0.5] * model.config.get_text_config(decoder=True).num_hidden_layers)
     assert_agree((in_block, even), (in_block, by_layer), (in_cache, even), (in_cache, ReadsInputs(0.5)))
+    if trial.kind == "image-text" and (images := pictures.readable_prompt(model, cells.IDS, cells.UNPADDED)):
+        adaptive = ops.AdaKVPress(ops.KeyDiffPress(0.5))
+        assert_agree((in_block, adaptive), (in_cache, adaptive), **images)
     if getattr(model.config.get_text_config(decoder=True), "kv_lora_rank", None):
         return  # a block has latents, which all heads share, where the cache has heads
     for press in (

@@ -137,9 +137,10 @@ def _policy_for(press: Any, budget: Any, chunk_size: Any, adaptive: Any, first: 
 
 def _scorer_for(press: Any, budget: int) -> PressScorer:
     name = type(press).__name__
+    own = as_press("press", press)
     if not is_scorer(press):
         raise TypeError(f"with a budget, press must be a ScorerPress, got {name}. {ONCE}")
-    if as_press("press", press)._budgets:
+    if own._budgets:
         raise NotImplementedError(f"{name} has a budget of its own for each layer. {ONCE}")
     inner = press.press if isinstance(press, CriticalKVPress) else press
     for kind, needs in (ExpectedAttentionPress, "hidden states"), (ObservedAttentionPress, "all the queries"):

@@ -25,7 +25,8 @@ class PressedLayer(DynamicLayer):
         return super().get_seq_length() + self._unheld_tokens()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return super().get_seq_length() + query_length, self._unheld_tokens()
+        seen, _ = super().get_mask_sizes(query_length)
+        return seen - self._unheld_tokens(), self._unheld_tokens()
 
     def _unheld_tokens(self) -> int:
         return self.record.removed if is_model_running() else 0

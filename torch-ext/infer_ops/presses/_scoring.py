@@ -35,7 +35,8 @@ def is_ours(code: Any) -> bool:
 
 
 def needs_of(press: Any) -> Needs:
-    return press._needs if is_ours(type(press)) else Needs.INPUTS
+    is_unchanged = is_ours(type(press)) and vars(press).keys().isdisjoint({"score", "compress"})
+    return press._needs if is_unchanged else Needs.INPUTS
 
 
 def is_scorer(value: Any) -> bool:
