@@ -12,7 +12,11 @@ from torch.nn import Module
 from .._models import private
 from .._models.attention_call import Scoring, model_type, read_scoring
 
-KEYWORD = "attention_call"  # where a press finds it among its `kwargs`
+# What a press may find among its `kwargs`, beside the layer's own.
+KEYWORD = "attention_call"  # the observed call
+ROW = "row_of_batch"
+PLACES = "places_of_keys"  # those of `Kept`, once another press has worked on the keys
+HEADS = "heads_of_layer"  # the first KV head that is shown, and how many the layer has
 
 
 class Observed(NamedTuple):
@@ -33,7 +37,7 @@ class Observed(NamedTuple):
         return cached if self.values is None else self.values
 
 
-Listener = Callable[[Module, Observed], None]
+Listener = Callable[[Module, Observed], Tensor | None]  # it may attend itself, and give the result `[B, T, H, Dv]`
 
 _listener: ContextVar[Listener | None] = ContextVar("infer_ops_attention_listener", default=None)
 
@@ -61,7 +65,7 @@ def observe(module: Module, hidden_states: Tensor, kwargs: dict[str, Any]) -> Ob
         seen.append(observed)
         raise _Reached
 
-    dropped = KEYWORD, "query_states", "hidden_states", "cache", "past_key_values", "layer_past"
+    dropped = KEYWORD, ROW, PLACES, HEADS, "query_states", "hidden_states", "cache", "past_key_values", "layer_past"
     arguments = {name: value for name, value in kwargs.items() if name not in dropped}
     arguments["attention_mask"] = None
     if private.uses_attention_interface(type(module)):
@@ -84,13 +88,15 @@ def _with_listener(attend: private.AttentionFunction) -> private.AttentionFuncti
         if hasattr(module, "layer_idx"):
             arguments = kwargs | {"dropout": 0.0}
             mask = args[0] if args else arguments.pop("attention_mask", None)
+            scoring = read_scoring(module, query, arguments, "a press", "Run it without one")
+            out = listener(module, Observed(query, scoring, key, value, _rows_of(mask)))
+            if out is not None:
+                return out, None
             if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[3] > key.shape[2]:
                 raise NotImplementedError(
                     f"a press cannot serve {model_type(module)}, which has a mask of its own that still covers the "
                     "removed tokens. Run it without one"
                 )
-            scoring = read_scoring(module, query, arguments, "a press", "Run it without one")
-            listener(module, Observed(query, scoring, key, value, _rows_of(mask)))
         return attend(module, query, key, value, *args, **kwargs)
 
     return attend_and_tell

@@ -25,12 +25,18 @@ class PressedLayer(DynamicLayer):
         return super().get_seq_length() + self._unheld_tokens()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return super().get_seq_length() + query_length, self._unheld_tokens()
+        seen, _ = super().get_mask_sizes(query_length)
+        return seen - self._unheld_tokens(), self._unheld_tokens()
 
     def _unheld_tokens(self) -> int:
         return self.record.removed if is_model_running() else 0
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
+        if self.record.is_uneven and not is_model_running():
+            raise NotImplementedError(
+                "a press gave this cache's layers or heads different lengths, which transformers' attention cannot "
+                "read. Use it inside `with press(model):`, or use hf.CompressedCache"
+            )
         if self.record.removed and not is_model_running():
             warnings.warn(
                 "this cache was compressed by a press, and is used outside `with press(model):`. There `generate` is "
