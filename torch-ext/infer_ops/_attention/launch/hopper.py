@@ -248,6 +248,8 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
         registers = 232 if has_ranges else 240
     elif invariant:
         registers = 232
+    elif kv.fresh_k is not None and qk_dim == 128:
+        registers = 216  # the producer needs more, for its second source of keys
     else:
         registers = GATHER_REGISTERS[qk_dim]
 

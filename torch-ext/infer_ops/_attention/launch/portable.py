@@ -71,7 +71,7 @@ def _choose_tiles(call: AttentionCall, card: Card, most_queries: int, frugal: bo
         return tuning.invariant_tiles(card, 16 if frugal else rows, heads)
     if frugal:
         card = card._replace(shared_bytes=card.shared_bytes // 2)
-    return tuning.attention_tiles(card, rows, heads)
+    return tuning.spread_evenly(card, tuning.attention_tiles(card, rows, heads), queries.batch * kv.heads)
 
 
 def _launch(call: AttentionCall, card: Card, tiles: Tiles, most_queries: int) -> None:

@@ -105,6 +105,17 @@ def attention_tiles(card: Card, rows: int, heads: Heads, most_keys: int = 0) -> 
     )
 
 
+def spread_evenly(card: Card, tiles: Tiles, programs: int) -> Tiles:
+    """Narrow heads keep a core busy, so it matters that where four programs fit, some cores get four and others two.
+
+    If three on each core are enough, they get so many registers that no fourth fits.
+    """
+    is_narrow = tiles.registers is not None and tiles.keys == 128 and tiles.qk_main == 64
+    if card.arch == 90 and is_narrow and programs <= 3 * card.cores:
+        return dataclasses.replace(tiles, registers=168, per_core=3)
+    return tiles
+
+
 def _shared_bytes(
     card: Card, heads: Heads, rows: int, keys: int, qk_width: int, v_block: int, width: int, lookahead: int
 ) -> int:
