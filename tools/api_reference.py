@@ -122,7 +122,9 @@ def _dataclass_parameters(lineage: list[tuple[Module, ast.ClassDef]]) -> list[st
             annotation = module.text(field.annotation)
             if annotation.endswith("KW_ONLY"):
                 parameters[name] = "*"
-            elif not annotation.startswith("ClassVar") and "init=False" not in module.text(field):
+            elif annotation.startswith("ClassVar"):
+                parameters.pop(name, None)  # a base class may have it as a field
+            elif "init=False" not in module.text(field):
                 parameters[name] = _parameter(module, name, field.annotation, field.value)
     return list(parameters.values())
 

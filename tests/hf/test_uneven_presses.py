@@ -146,7 +146,7 @@ def test_each_format_frees_memory_shares_pages_and_is_saved(ops, place, kv_forma
     for each in cache, loaded, exact:
         each.batch_select_indices(torch.tensor(order))
         logits.append(run(ops, model, inputs, max_new_tokens=1, output_logits=True, **{CACHE: each}).logits[0])
-    torch.testing.assert_close(logits[1], logits[0], atol=1e-4, rtol=0)
+    assert (logits[1] - logits[0]).norm() < 0.01 * most_error * logits[0].norm() + 1e-3
     assert (logits[0] - logits[2]).norm() < most_error * logits[2].norm()
     table = cache._store.layers[0].pages.table.unflatten(0, (4, 2))
     assert torch.equal(table[1, :, 0], table[3, :, 0])

@@ -65,6 +65,12 @@ class CompressedCache(BatchCache):
             schedule = Schedule()
             super().__init__(config, lambda: BudgetLayer(policy, schedule, named), spare_tokens=0, kv_format=named)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> BatchCache:
+        """Without a budget the copy shares the press, which may hold a tokenizer or weights."""
+        if self._policy is None:
+            memo[id(self._press)] = self._press
+        return super().__deepcopy__(memo)
+
     def kept_positions(self, layer_idx: int) -> Tensor:
         """int32 `[B, Hkv, n]`: which of its row's real tokens each head of a layer holds, ascending, then -1."""
         self._store.settle()

@@ -134,6 +134,7 @@ class KVPressTextGenerationPipeline(Pipeline):
         is_as_long = keys is not None and len(keys) == 1 and cache.get_seq_length() == len(context)
         if not is_as_long or len(np.unique(keys[0, : len(context)] ^ context)) > 1:  # type: ignore[index]
             raise ValueError("this cache holds another text than the context: pass that one, or reset the cache")
+        cache._store.move_to(self.model.device)  # before its row is repeated, since a move unshares pages
 
     def _answer_in_batches(self, job: Job, cache: CompressedCache, most: int, may_change: bool) -> list[list[int]]:
         may_pad = all(kind in KINDS_THAT_SKIP_PADDING for kind in layer_kinds(self.model.config))
