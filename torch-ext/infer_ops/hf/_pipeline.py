@@ -31,7 +31,12 @@ class Job(NamedTuple):
 
 
 class KVPressTextGenerationPipeline(Pipeline):
-    """Takes transformers' `model=` and `tokenizer=`, and answers questions on a compressed context."""
+    """Answers questions on a compressed context. `options` are those of transformers' pipelines, such as `device`."""
+
+    def __init__(self, model: Any, tokenizer: Any, **options: Any) -> None:
+        if tokenizer is None:
+            raise TypeError("this pipeline needs a tokenizer")
+        super().__init__(model, tokenizer, **options)
 
     def __call__(
         self,
