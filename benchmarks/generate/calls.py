@@ -93,10 +93,7 @@ def check(model: Any, sequences: Tensor, count: int, top_k: int = 1, **inputs: A
 
 
 def check_mean(model: Any, sequences: Tensor, count: int) -> None:
-    """For runs that must differ from transformers' by more than rounding, which layers of random weights magnify.
-
-    Those are runs with 4-bit KV, and those in which a near tie between a few large experts falls the other way.
-    """
+    """Layers of random weights magnify the error of 4-bit KV, and in some models even that of rounding."""
     mean = float(shortfalls(model, sequences, count).mean())
     assert mean < 3, f"the tokens are {mean:.2f} standard deviations below the best; random ones are about 4"
 

@@ -13,6 +13,8 @@ from .calls import show
 from .peers import Peers, cell
 
 SHAPES = [shapes.QWEN3_5, shapes.GPT_OSS, shapes.GEMMA_4]
+# With random weights, gpt-oss has near ties between large experts, and Gemma 4's unscaled attention between keys.
+SENSITIVE_TO_ROUNDING = shapes.GPT_OSS.name, shapes.GEMMA_4.name
 TOKENS = 512
 IMAGE_SIDE = 32  # in tokens
 TEXT_AROUND_IMAGE = 16
@@ -40,7 +42,7 @@ def _against_the_floor(ops: Any, shape: shapes.Shape, rate: float) -> list[str]:
     model = shapes.build(shape)
     ids = shapes.prompts(model, 1, TOKENS)
     first, *warm = (calls.run(model, ids, NEW_TOKENS, custom_generate=ops.hf.generate) for _ in range(1 + ROUNDS))
-    check = calls.check_mean if hasattr(model.config, "num_local_experts") else calls.check
+    check = calls.check_mean if shape.name in SENSITIVE_TO_ROUNDING else calls.check
     check(model, first.sequences, NEW_TOKENS)
     run = calls.medians(warm)
     ops.hf.release(model)

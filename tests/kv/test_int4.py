@@ -238,6 +238,19 @@ def test_prefill_over_a_long_history_takes_bounded_memory(ops):
     torch.testing.assert_close(out[0, -1].float(), q[0, -1].float() * 256 / (pages * PAGE), rtol=0.01, atol=0)
 
 
+def test_the_pieces_of_a_long_history_share_the_memory_for_splits(ops, monkeypatch):
+    driver = importlib.import_module(f"{ops.__name__}._runtime.driver")
+    monkeypatch.setattr(f"{ops.__name__}._runtime.dispatch.uses_triton", lambda tensor: True)
+    monkeypatch.setattr(driver, "card", lambda device: driver.Card(80, 132, 166_912))
+    monkeypatch.setattr(driver, "launch", lambda *_, **__: None)
+    cache = ops.int4.allocate(1, 2, 8, 128)
+    q = torch.ones(1, 256, 8, 128, dtype=torch.bfloat16)
+    tables = torch.zeros(1, 8192, dtype=torch.int32), ints([[0, 1]], "cpu"), ints([8192 * PAGE], "cpu")
+    with driver.record() as tape:
+        ops.int4.attention(q, cache, *tables, k=q, v=q)
+    assert 2**28 < sum(tensor.nbytes for tensor in tape.scratch) < 2**28 + 2**26 + 4 * q.nbytes
+
+
 def test_a_cache_holds_over_three_and_a_half_times_the_tokens(ops):
     for dim in 64, 128, 256:
         cache = ops.int4.allocate(1, 1, 8, dim)

@@ -184,12 +184,11 @@ def test_bad_arguments(ops, change, error, message):
         ops.offloaded_attention(**arguments | change)
 
 
-def test_short_blocks_of_queries_copy_their_first_keys_only_once(ops, monkeypatch):
+def test_four_chunks_of_queries_share_each_copy_of_the_keys(ops, monkeypatch):
     stager, copied = importlib.import_module(f"{ops.__name__}._offload.staging").Stager, []
     fill = stager._fill
     monkeypatch.setattr(stager, "_fill", lambda *a: (copied.append(sum(k.shape[1] for k, _ in a[1])), fill(*a))[1])
-    q, k, v = (torch.randn(640, heads, 16) for heads in (8, 1, 1))
-    k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
-    out = ops.offloaded_attention(q, k, v, causal=True, k_scale=2.0, q_chunk_size=128, kv_chunk_size=128)
-    reference.check(out, None, q, 2 * k.float(), v.float(), visible=reference.band(640, 640, right=0))
-    assert sum(copied) == 640
+    q, k, v = (torch.randn(1024, heads, 16) for heads in (8, 1, 1))
+    out = ops.chunked_prefill_causal(q, k, v, 128, 128)
+    reference.check(out, None, q, k, v, visible=reference.band(1024, 1024, right=0))
+    assert sum(copied) == 512 + 1024

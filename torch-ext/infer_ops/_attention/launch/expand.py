@@ -68,6 +68,11 @@ def attend(call: AttentionCall, card: Card, attend_to_plain: Callable[[Attention
     v = driver.scratch(q, (*shape, kv.v_dim), q.dtype)
     table = driver.scratch(q, (pieces.sequences, pieces.width), torch.int32)
     lengths = driver.scratch(q, (pieces.sequences,), torch.int32)
+
+    # A replayed call holds the scratch memory of all its launches at once, so their splits share one allowance.
+    launches = ceil_div(call.queries.batch, pieces.sequences) * ceil_div(pieces.width, pieces.columns)
+    tuning = dataclasses.replace(call.tuning, scratch_bytes=call.tuning.scratch_bytes // launches)
+    call = dataclasses.replace(call, tuning=tuning)
     for first in range(0, call.queries.batch, pieces.sequences):
         count = min(pieces.sequences, call.queries.batch - first)
         group = call.sequences(first, first + count)
