@@ -240,7 +240,12 @@ class Trial:
 
     def cached(self, make_cache):
         def in_their_loop():
-            self.assert_generates(self.registered, make_cache)
+            try:
+                self.assert_generates(self.registered, make_cache)
+            except ValueError as error:
+                if "uses cache of its own" not in str(error):  # MiniMax's own refusal
+                    raise
+                return None
             return RIGHT
 
         ours = outcome(lambda: self.in_our_loop(make_cache=make_cache, prefill_chunk_size=5))

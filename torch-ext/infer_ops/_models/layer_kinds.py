@@ -22,6 +22,19 @@ def text_config(config: Any) -> Any:
     return config.get_text_config(decoder=True)
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer if the layers differ in size, and otherwise one for all."""
+    config = text_config(config)
+    if getattr(config, "is_heterogeneous", False):
+        return [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+    return [config]
+
+
+def most_query_heads(config: Any) -> int:
+    """Of any layer. 0 for a model without attention."""
+    return max(getattr(layer, "num_attention_heads", 0) for layer in layer_configs(config))
+
+
 def layer_kinds(config: Any) -> list[Kind]:
     """One for each layer of the cache that transformers would make for this model."""
     from transformers import DynamicCache

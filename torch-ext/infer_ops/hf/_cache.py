@@ -18,7 +18,7 @@ from .._engine.stores.visibility import Visibility
 from .._engine.stores.window import WindowLayer
 from .._kv.formats import KVFormat
 from .._models import private
-from .._models.layer_kinds import Kind, require_kinds, require_single_runs, text_config, window_sizes
+from .._models.layer_kinds import Kind, most_query_heads, require_kinds, require_single_runs, text_config, window_sizes
 from .._models.view import ALLOWED_KINDS
 from .._runtime import checks as check
 from . import _files
@@ -38,7 +38,7 @@ def check_config(config: Any) -> Any:
 
 def require_attention_interface(config: Any, cache_name: str) -> None:
     text = text_config(config)
-    if private.has_own_attention(text) or not hasattr(text, "num_attention_heads"):
+    if private.has_own_attention(text) or not most_query_heads(text):
         raise NotImplementedError(
             f"{cache_name} cannot serve {config.model_type}, which does not attend through transformers' attention "
             f"interface. {ADVICE}"

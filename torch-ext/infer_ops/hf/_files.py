@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._engine.stores.base import LayerSpec
-from .._models.layer_kinds import window_sizes
+from .._models.layer_kinds import layer_configs, window_sizes
 
 HEADER_KEY = "infer-ops cache"
 FORMAT_VERSION = 2  # 1 has no kv_format, latents or snapshots
@@ -59,7 +59,7 @@ def read(path: Any, config: Any) -> Saved:
 
 def model_shape(config: Any) -> dict[str, Any]:
     """What a config must have for saved keys and values to fit it."""
-    layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    layer = layer_configs(config)[0]
     heads = getattr(layer, "num_attention_heads", 1)  # Mamba has none
     return {
         "model_type": config.model_type,

@@ -4,6 +4,7 @@ from typing import Any
 
 from .._engine.stores.host import HostLayer, Ring
 from .._kv import formats
+from .._models.layer_kinds import most_query_heads
 from .._offload.link import Link
 from .._runtime import checks as check
 from ._cache import BatchCache, check_config
@@ -23,7 +24,7 @@ class OffloadedCache(BatchCache):
 
     def __init__(self, config: Any, budget: int = 0, *, workspace: int = 2**29, kv_format: str | None = None) -> None:
         self.link = Link(check.integer("workspace", workspace, minimum=1))
-        heads = getattr(check_config(config), "num_attention_heads", 1)
+        heads = most_query_heads(check_config(config))
         self._ring = Ring(self.link, formats.named(kv_format), check.integer("budget", budget, minimum=0), heads)
         super().__init__(config, lambda: HostLayer(self._ring), SPARE_TOKENS, self._ring.format)
 
