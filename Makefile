@@ -55,10 +55,10 @@ models-page: $(ENV)
 	MODELS_PAGE_ROWS="$$rows" $(PY) -m pytest -n $(WORKERS) tests/sweep/test_every_model.py -k right_or_refused && \
 	$(PY) tests/sweep/page.py "$$rows"
 
-# kernels_ci takes the kernels through the newest Triton's interpreter as well.
+# kernels_ci takes the kernels through the newest Triton's interpreter as well. NEWEST_TRITON_ARGS is for that run alone.
 test-compile: $(ENV) $(TRITON_DIR)
 	$(PY) -m pytest -n $(WORKERS) -m compile_matrix $(ARGS)
-	PYTHONPATH="$(TRITON_DIR)" $(PY) -m pytest -n $(WORKERS) -m "compile_matrix or kernels_ci" $(ARGS)
+	PYTHONPATH="$(TRITON_DIR)" $(PY) -m pytest -n $(WORKERS) -m "compile_matrix or kernels_ci" $(ARGS) $(NEWEST_TRITON_ARGS)
 
 # As `nix run .#ci-test` does it: with the build, build.toml and the tests, and nothing else of the checkout, and with
 # the folder of the variant that `kernels` chooses on PYTHONPATH.

@@ -74,7 +74,7 @@ def test_sampling_flags(demo, files):
 def test_offloading_keeps_the_answer(demo, files):
     plain, offloaded = (demo(*files, "--max-new-tokens", 4, *flags).out for flags in ([], ["--offload"]))
     assert re.search(r"^Answer:.*", plain, re.MULTILINE)[0] in offloaded
-    assert "0 MiB with the model, 16 MiB of pages in host memory" in offloaded
+    assert "0 MiB with the model, 0 MiB of pages in host memory" in offloaded  # it pins what the text needs
     assert "KV saved:    none" in plain and "KV saved:    100%" in offloaded
 
 

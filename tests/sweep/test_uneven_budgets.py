@@ -1,4 +1,4 @@
-"""On every type of model, the ways to keep uneven budgets agree with each other, or are refused."""
+"""On each kind of model, the ways to keep uneven budgets agree with each other, or are refused."""
 
 import contextlib
 
@@ -10,12 +10,17 @@ import torch
 
 from models import CACHE, word_tokenizer
 
-TYPES = {label: kind for label, kind in tiny.model_types().items() if kind[1] in ("causal", "image-text")}
+TYPES = tiny.model_types()
+LABELS = [
+    *"llama qwen3 qwen3_moe phi phi3 gpt2 gpt_neox olmo2 cohere glm4 smollm3 granite opt".split(),
+    *"mistral gemma2 gpt_oss llama4_text gemma4_text deepseek_v3 lfm2 qwen3_next nemotron_h falcon_h1".split(),
+    *"llava smolvlm gemma3 qwen2_5_vl qwen3_vl".split(),
+]
 
 
 @pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:no layer of")
-@pytest.mark.parametrize("label", TYPES)
+@pytest.mark.parametrize("label", LABELS)
 def test_blocks_and_the_cache_agree(ops, label):
     try:
         trial = cells.Trial(ops, *TYPES[label])
