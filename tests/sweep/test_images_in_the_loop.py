@@ -4,6 +4,7 @@ import functools
 from unittest import mock
 
 import cells
+import page
 import pictures
 import pytest
 import tiny
@@ -23,6 +24,8 @@ TOKENS = {"max_new_tokens": 6, "eos_token_id": None}
 def model_and_prompt(label, device="cpu"):
     model = tiny.build(*TYPES[label])
     inputs = pictures.readable_prompt(model, cells.IDS, cells.PADDED)
+    if inputs is None and page.version() != page.INSTALLED:
+        pytest.skip(f"transformers {page.INSTALLED} itself cannot give an image to the tiny {label}")
     return model.to(device), {name: value.to(device) for name, value in inputs.items()}
 
 
