@@ -36,7 +36,7 @@ def choose_tiles(card: Card, rows_per_sequence: int, k_dim: int, v_dim: int) -> 
     least_rows = 8 if card.arch else 16
     most_rows = 32 if width <= 32 else 16
     rows = min(max(power_of_two(rows_per_sequence), least_rows), most_rows)
-    keys = min(max(8192 // width, 32) if width <= 64 else 32, int4.PAGE)
+    keys = int4.PAGE if width <= 64 else 32
     block_bytes = 2 * keys * (k_block + v_block) + 16 * k_block + 4 * keys
     shared_bytes = block_bytes + 2 * rows * (keys + 4 * k_block) + 2048
     return Tiles(

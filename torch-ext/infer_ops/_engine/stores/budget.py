@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kv.formats import FP8, Heads, KVFormat, Scales
+from ..._kv import formats
+from ..._kv.formats import Heads, KVFormat, Scales
 from . import eviction, parts, rounds
 from .batch import BatchLayer, Frozen, Pass
 from .eviction import Policy
@@ -157,12 +158,8 @@ class BudgetLayer(BatchLayer):
         self.counts = []
         self.schedule.rounds = None
 
-    def _format_for(self, is_latent: bool) -> KVFormat:
-        """Sealing would store a latent twice."""
-        return FP8 if is_latent and self.format.seals else self.format
-
     def _allocate(self, rows: int, heads: Heads, scales: Scales, device: torch.device) -> HeadPages:
-        kv_format = self._format_for(is_latent=heads.v_dim == 0)
+        kv_format = formats.for_layer(self.format, is_latent=heads.v_dim == 0)
         size = Size(rows, self.policy.budget, self.policy.chunk, self.policy.adaptive)
         if kv_format.seals:
             return SealedPages(size, heads, kv_format, scales, device)
@@ -172,7 +169,8 @@ class BudgetLayer(BatchLayer):
         k = inputs.k
         if self.pages is None:
             heads = Heads(k.shape[2], k.shape[3], inputs.stored_v.shape[3], k.dtype)
-            scales = self._format_for(inputs.is_latent).choose_scales(k, k if inputs.is_latent else inputs.v)
+            kv_format = formats.for_layer(self.format, inputs.is_latent)
+            scales = kv_format.choose_scales(k, k if inputs.is_latent else inputs.v)
             self.counts = [0] * len(k)
             self.pages = self._allocate(len(k), heads, scales, k.device)
         self._undo = Undo(inputs.past, Mark(self.pages.layout, self.counts), self.queries)

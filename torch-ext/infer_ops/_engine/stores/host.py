@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ... import _attention
-from ..._kv.formats import FP8, KVFormat
+from ..._kv import formats
+from ..._kv.formats import KVFormat
 from ..._offload import pinned, stream
 from ..._offload.link import Link
 from . import parts
@@ -32,11 +33,10 @@ class Ring:
     def make_contents(self, k: Tensor, v: Tensor) -> Contents:
         # One share is spare, for the layer that is being moved to a larger tensor.
         limits = Limits(self.budget // (len(self.contents) + 1), self.link.workspace, self.heads)
-        if not self.format.seals:
-            return TokenContents(k, v, self.format, limits)
-        if v.shape[3] == 0:  # sealing would store a latent twice
-            return TokenContents(k, v, FP8, limits)
-        return SealedContents(k, v, self.format, limits)
+        kv_format = formats.for_layer(self.format, is_latent=v.shape[3] == 0)
+        if kv_format.seals:
+            return SealedContents(k, v, kv_format, limits)
+        return TokenContents(k, v, kv_format, limits)
 
 
 class HostLayer(BatchLayer):

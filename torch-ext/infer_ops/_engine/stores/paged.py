@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kv.formats import FP8, PLAIN, KVFormat, Scales
+from ..._kv import formats
+from ..._kv.formats import PLAIN, KVFormat, Scales
 from ..._runtime import checks as check
 from ..._runtime.sizes import ceil_div
 from ...kv_cache import write_kv
@@ -34,8 +35,7 @@ class PagedStore(Store):
         kv_format: KVFormat = PLAIN,
     ) -> None:
         """A `lasting` store keeps what it has computed for later calls, up to `budget` bytes."""
-        if kv_format.seals and any(layer.is_latent for layer in layers):
-            kv_format = FP8  # sealing would store a latent twice, as key and as value, and save nothing over this
+        kv_format = formats.for_layer(kv_format, is_latent=any(layer.is_latent for layer in layers))
         self.layers = layers
         self.pages = PageAllocator(layers, device, lasting, budget, kv_format)
         self.format = kv_format

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..._kv.formats import FP8, Heads, KVFormat, Scales
+from ..._kv import formats
+from ..._kv.formats import Heads, KVFormat, Scales
 from . import parts, rounds
 from .batch import BatchLayer, Frozen, Pass
 from .head_growing import GrowingPages
@@ -148,7 +149,8 @@ class PressedLayer(BatchLayer):
         lengths = tensors["lengths"].flatten().cpu()
         head = Heads(1, tensors["k"].shape[1], tensors["v"].shape[1], tensors.get("dtype", tensors["k"]).dtype)
         scales = Scales(*tensors["scales"].tolist()) if "scales" in tensors else Scales()
-        self.pages = GrowingPages(lengths, head, self._format_for(head), scales, device)
+        kv_format = formats.for_layer(self.format, is_latent=head.v_dim == 0)
+        self.pages = GrowingPages(lengths, head, kv_format, scales, device)
         self.pages.restore(tensors, lengths)
         self._prompt_width = tokens
         if "is_kept" in tensors:
@@ -170,7 +172,7 @@ class PressedLayer(BatchLayer):
         counts = torch.cat([own.counts for own in survivors])
 
         head = Heads(1, k_dim, v.shape[1], k.dtype)
-        kv_format = self._format_for(head)
+        kv_format = formats.for_layer(self.format, is_latent=head.v_dim == 0)
         scales = kv_format.choose_scales(k, k if inputs.is_latent else v)
         self.pages = GrowingPages(counts.cpu(), head, kv_format, scales, device)
         self.pages.append(k, v, counts)
@@ -179,10 +181,6 @@ class PressedLayer(BatchLayer):
             is_kept = torch.nn.utils.rnn.pad_sequence(masks, batch_first=True).mT
             lengths = counts.new_full((rows,), self._prompt_width) if real is None else real.sum(1)
             self._prompts = Prompts(is_kept, lengths, torch.arange(rows, device=device))
-
-    def _format_for(self, head: Heads) -> KVFormat:
-        """Sealing would store a latent twice."""
-        return FP8 if head.v_dim == 0 and self.format.seals else self.format
 
     def _empty(self, dim: int, dtype: torch.dtype) -> Tensor:
         assert self.pages is not None

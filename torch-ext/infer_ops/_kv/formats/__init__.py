@@ -17,4 +17,9 @@ def named(kv_format: Any) -> KVFormat:
     raise ValueError(f"kv_format must be one of {tuple(each.name for each in FORMATS)}, got {kv_format!r}")
 
 
-__all__ = ["FP8", "INT4", "PLAIN", "Heads", "KVFormat", "Scales", "named"]
+def for_layer(kv_format: KVFormat, is_latent: bool) -> KVFormat:
+    """Sealing would store a latent twice, as key and as value, and save nothing over fp8."""
+    return FP8 if is_latent and kv_format.seals else kv_format
+
+
+__all__ = ["FP8", "INT4", "PLAIN", "Heads", "KVFormat", "Scales", "for_layer", "named"]
