@@ -13,7 +13,6 @@ Without a GPU, Triton and the kernels are imported in interpreter mode, which ca
 kernels does so in a subprocess, which loads `build_dir` and inherits TRITON_INTERPRET=0.
 """
 
-import dataclasses
 import importlib
 import importlib.util
 import os
@@ -54,11 +53,7 @@ def choose_triton_mode():
     if INTERPRET:
         # `triton.jit` reads the variable as it decorates a function, and Triton's own library is decorated at import.
         os.environ["TRITON_INTERPRET"] = "1"
-        importlib.import_module("triton.language")
-        # The interpreter spends much of its time on overflow conditions that it asserts only under `debug`.
-        builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-        importlib.import_module("quick_interpreter").patch_once_a_launch()
+        importlib.import_module("quick_interpreter").speed_up()
     os.environ["TRITON_INTERPRET"] = "0"
 
 
