@@ -287,6 +287,10 @@ def unprepared(ops, card):
     return {"counts": counts, "missing": missing}
 
 
+CHECKS = {each.__name__: each for each in (quick, tiles, narrow, features, sampling, compression, fused, int4, sweep)}
+CHECKS["unknown_triton"] = sweep
+
+
 def main(build, card, check):
     ops = kernels.get_local_kernel(Path(build))
     if check == "warmup":
@@ -295,9 +299,7 @@ def main(build, card, check):
         warnings.simplefilter("always")
         if check == "unknown_triton":
             offline.triton.__version__ = "4.0.0"
-        {f.__name__: f for f in (quick, tiles, narrow, features, sampling, compression, fused, int4)}.get(check, sweep)(
-            ops
-        )
+        CHECKS[check](ops)
     report = []
     for launch in {launch.variant: launch for launch in launches}.values():
         json.dumps([value for name, value in launch.bound[0].items() if name.isupper()])  # as for a hook on the JIT

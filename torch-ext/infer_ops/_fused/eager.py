@@ -64,10 +64,14 @@ def rope(call: RopeCall) -> None:
 
 def _rotate(x: Tensor, call: RopeCall) -> Tensor:
     half = call.rotary_dim // 2
-    first, second = slice(0, half), slice(half, call.rotary_dim)
     if call.interleaved:
-        first, second = slice(0, call.rotary_dim, 2), slice(1, call.rotary_dim, 2)
-    first_angles, second_angles = first, second
+        first = slice(0, call.rotary_dim, 2)
+        second = slice(1, call.rotary_dim, 2)
+    else:
+        first = slice(0, half)
+        second = slice(half, call.rotary_dim)
+    first_angles = first
+    second_angles = second
     if call.cos.shape[-1] == half:
         first_angles = second_angles = slice(None)
 

@@ -57,10 +57,12 @@ def _gate_pairs(call: ExpertsCall) -> Tensor:
     tokens, k = call.indices.shape
     experts, hidden, width = call.down.shape
     inner = driver.scratch(call.x, (tokens * k, width), call.x.dtype)
-    x, norm = call.x, call.norm
+    x = call.x
+    norm = call.norm
     is_transposed = not call.gate_up.is_contiguous()
     if is_transposed:
-        x, norm = elementwise.normalized(x, norm), Normalization()
+        x = elementwise.normalized(x, norm)
+        norm = Normalization()
         tiles = tuning.strip_tiles(card, hidden, x.element_size(), call.interleaved)
     else:
         tiles = tuning.one_row_tiles(card, tuning.Product(1, hidden, k * width, True, x.element_size()))

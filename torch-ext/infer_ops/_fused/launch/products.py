@@ -20,12 +20,13 @@ def linear(call: LinearCall) -> None:
     card = driver.card(call.x.device)
     product = _product(call)
     tiles = tuning.linear_tiles(card, product)
-    x, norm = call.x, call.norm
+    x = call.x
+    norm = call.norm
     if tiles.rows > 1:
-        x, norm = elementwise.normalized(x, norm), Normalization()
-    second, up = call.second, Projection()
-    if product.is_gated:
-        second, up = up, second
+        x = elementwise.normalized(x, norm)
+        norm = Normalization()
+    second = Projection() if product.is_gated else call.second
+    up = call.second if product.is_gated else Projection()
 
     side_by_side = call.first, second, call.third, call.fourth
     widths = [0 if each.weight is None else each.weight.shape[0] for each in side_by_side]

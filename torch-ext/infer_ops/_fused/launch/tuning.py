@@ -115,8 +115,12 @@ def has_few_pairs(tokens: int, k: int, experts: int) -> bool:
 def group_tiles(card: Card, product: Product) -> Tiles:
     """For the experts of sorted pairs. `rows` is how many an expert has on average."""
     rows = min(max(power_of_two(2 * product.rows), 16), 64)
-    # fp32 products do not run on tensor cores, and keep their blocks in registers.
-    inputs = 32 if product.itemsize == 4 else 64 if rows == 64 else 128
+    if product.itemsize == 4:
+        inputs = 32  # fp32 products do not run on tensor cores, and keep their blocks in registers
+    elif rows == 64:
+        inputs = 64
+    else:
+        inputs = 128
     return _fitted(card, product, Tiles(rows, outputs=64, inputs=inputs, warps=4, stages=4))
 
 
