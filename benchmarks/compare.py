@@ -19,9 +19,11 @@ class Builds(NamedTuple):
 class Row(NamedTuple):
     name: str
     new: float  # microseconds
-    old: float
+    old: float | None = None  # None if that build lacks what the workload calls
 
     def __str__(self) -> str:
+        if self.old is None:
+            return f"| {self.name} | {self.new:,.1f} | Not in that build | |"
         return f"| {self.name} | {self.new:,.1f} | {self.old:,.1f} | {self.new / self.old:.3f} |"
 
 
@@ -49,11 +51,16 @@ def on_wall_clock(builds: Builds, workloads: Iterable[Workload], rounds: int) ->
     for workload in workloads:
         for contender, prepare in workload.ours.items():
             times = timing.wall(_checked_calls(builds, prepare, workload.check), rounds)
-            yield Row(f"{workload.name}: {contender}", new=1000 * times["new"], old=1000 * times["old"])
+            yield Row(f"{workload.name}: {contender}", **{build: 1000 * ms for build, ms in times.items()})
 
 
 def _checked_calls(builds: Builds, prepare: Callable[[Any], Call], check: Callable[[Any], None]) -> dict[str, Call]:
-    calls = {"new": prepare(builds.new), "old": prepare(builds.old)}
-    for call in calls.values():
-        check(call())
-    return calls
+    new = prepare(builds.new)
+    check(new())
+    try:
+        old = prepare(builds.old)
+        old_result = old()
+    except (AttributeError, TypeError):  # an op or an argument that came later
+        return {"new": new}
+    check(old_result)
+    return {"new": new, "old": old}

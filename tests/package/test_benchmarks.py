@@ -65,7 +65,7 @@ def test_our_wrong_logits_stop_the_benchmark(cache_page, factor):
 
 @pytest.fixture
 def against(monkeypatch, capsys):
-    """Runs `--against` on one made-up suite. A build is named after its microseconds, and "0" gives a wrong result."""
+    """Runs `--against` on made-up suites. A build is named after its microseconds, and "0" gives a wrong result."""
     from benchmarks import run, timing
 
     def check(microseconds):
@@ -75,7 +75,13 @@ def against(monkeypatch, capsys):
         ours = {timing.OURS: lambda build: lambda: float(build.__name__)}
         yield timing.Workload("tiny", ours, {"peer": lambda: pytest.fail("a peer was prepared")}, check)
 
+    def suite_with_a_new_op(ops):
+        ops.new_op = lambda: 5.0
+        yield timing.Workload("new", {timing.OURS: lambda build: build.new_op}, {}, check)
+        yield from suite(ops)
+
     monkeypatch.setitem(run.SUITES, "merge", suite)
+    monkeypatch.setitem(run.SUITES, "paged_int4", suite_with_a_new_op)
     monkeypatch.setattr(timing, "graph_times", lambda calls, cold: {name: call() for name, call in calls.items()})
     monkeypatch.setattr("kernels.get_local_kernel", lambda path: SimpleNamespace(__name__=path.name))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -92,6 +98,11 @@ def test_against_prints_this_build_over_the_other_and_writes_nothing(against, tm
     printed = against("merge", "--build", 30, "--against", 20, "--out", tmp_path)
     assert printed.endswith("| tiny | 30.0 | 20.0 | 1.500 |\n")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_against_goes_on_past_what_an_older_build_lacks(against):
+    printed = against("paged_int4", "--build", 30, "--against", 20)
+    assert printed.endswith("| new | 5.0 | Not in that build | |\n| tiny | 30.0 | 20.0 | 1.500 |\n")
 
 
 @pytest.mark.parametrize(("build", "other"), [(0, 20), (30, 0)])
