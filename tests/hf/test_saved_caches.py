@@ -113,13 +113,28 @@ def test_a_failed_save_leaves_the_earlier_file(ops, tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
 
 
-def test_pages_from_other_weights_are_not_used(ops, tmp_path):
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("change", ["weights", "autocast"])
+def test_keys_from_other_weights_or_of_another_dtype_are_not_used(ops, kind, change, tmp_path):
     model = models.tiny("llama", "cpu")
-    filled(ops, "PagedCache", model).save(tmp_path / "cache")
-    model.model.layers[0].self_attn.k_proj.weight.data.neg_()
-    with pytest.warns(UserWarning, match="saved from other weights"):
-        logits = continued(ops, model, ops.hf.load_cache(tmp_path / "cache", model.config))
-    torch.testing.assert_close(logits, continued(ops, model, None), rtol=1e-4, atol=1e-4)
+    rows = [text(12)]
+    with torch.autocast("cpu", enabled=change == "autocast"):
+        filled(ops, kind, model, rows).save(tmp_path / "cache")
+    if change == "weights":
+        model.model.layers[0].self_attn.k_proj.weight.data.neg_()
+    with pytest.warns(UserWarning, match="other weights, adapters or another dtype"):
+        logits = continued(ops, model, ops.hf.load_cache(tmp_path / "cache", model.config), rows)
+    assert torch.equal(logits, continued(ops, model, make_cache(ops, kind, model.config), rows))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("error:this .*Cache was")
+def test_a_cache_that_stays_under_autocast_is_used(ops, kind, passes):
+    model = models.tiny("gemma2", "cpu")
+    rows = [text(12)]
+    with torch.autocast("cpu"):
+        continued(ops, model, filled(ops, kind, model, rows), rows)
+    assert passes[:2] == [[12], [15]]
 
 
 def test_a_press_of_the_callers_own_must_be_given_again(ops, tmp_path):

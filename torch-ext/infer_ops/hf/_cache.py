@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .._engine.stores.base import Scoring
+from .._engine.stores.base import LayerSpec, Scoring
 from .._engine.stores.batch import BatchLayer, BatchStore, Pass
 from .._engine.stores.visibility import Visibility
 from .._engine.stores.window import WindowLayer
@@ -69,6 +69,7 @@ class BatchCache(Cache):
             warnings.warn(message, stacklevel=3)
         layers = [make_full_layer() if window is None else WindowLayer(window, spare_tokens) for window in windows]
         self._store = BatchStore(layers)
+        self._weights: str | None = None  # that filled it, if `hf.generate` did. See `snapshot.weights_digest`
         self._next_layer = 0
         super().__init__(layers=[LayerOfStore(self._store, index) for index in range(len(layers))])
 
@@ -118,6 +119,7 @@ class BatchCache(Cache):
         """Empties the cache."""
         self._store.commit(0)
         self._store.text = None
+        self._weights = None
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers: a negative count removes that many tokens."""
@@ -137,7 +139,8 @@ class BatchCache(Cache):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache to one safetensors file, for `hf.load_cache`. The file appears whole or not at all."""
-        settings = self._settings() | {"kv_format": self.kv_format, "tokens": self._store.tokens}
+        settings = self._settings()
+        settings |= {"kv_format": self.kv_format, "tokens": self._store.tokens, "weights": self._weights}
         _files.write(path, type(self), self.config, settings, self._store.export())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -155,6 +158,18 @@ class BatchCache(Cache):
     def _settings(self) -> dict[str, Any]:
         """The arguments that make such a cache, as JSON values."""
         raise NotImplementedError
+
+    def _drop_if_stale(self, weights: str, layers: list[LayerSpec]) -> None:
+        """`hf.generate` is given the whole text, so it can read that again with the model as it is now."""
+        self._store.settle()
+        held_dtypes = [layer.template.dtype for layer in self._store.layers if layer.template is not None]
+        dtypes = [layer.dtype for layer in layers if layer.source is None]
+        if self._store.tokens and (self._weights not in (None, weights) or held_dtypes != dtypes):
+            name = type(self).__name__
+            message = f"this {name} was filled with other weights, adapters or another dtype, so it starts empty"
+            warnings.warn(message, stacklevel=2)
+            self.reset()
+        self._weights = weights
 
     def _require_plain_layers(self) -> None:
         for kind in self._kinds:
@@ -185,6 +200,7 @@ class BatchCache(Cache):
             self._check_pass(module, q.shape[1], visibility, arguments.get("position_ids"))
             store.move_to(k.device)
             store.text = None
+            self._weights = None
         elif index != self._next_layer:
             raise NotImplementedError(
                 f"this model's layer {index} attends when layer {self._next_layer} should, and the cache needs each "

@@ -37,6 +37,7 @@ def load_cache(path: str | os.PathLike[str], config: Any, *, press: Any = None) 
         return paged
 
     tokens = settings.pop("tokens")
+    weights = settings.pop("weights", None)
     cache: OffloadedCache | CompressedCache
     if kind == "OffloadedCache":
         cache = OffloadedCache(config, **settings)
@@ -46,4 +47,5 @@ def load_cache(path: str | os.PathLike[str], config: Any, *, press: Any = None) 
             press = rebuild(saved_press, {name: getattr(presses, name) for name in presses.__all__}, path)
         cache = CompressedCache(config, press=press, **settings)
     cache._store.restore(tensors, tokens, CPU)
+    cache._weights = weights
     return cache

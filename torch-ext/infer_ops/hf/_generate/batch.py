@@ -16,7 +16,7 @@ from ..._engine.padded import PaddedPrompt, PaddedText
 from ..._engine.request import Request
 from ..._engine.sampler import Sampler
 from ..._engine.scheduler import Scheduler
-from ..._models import private
+from ..._models import private, snapshot
 from ..._models.errors import NeedsTransformersLoop, refuse
 from ..._models.view import ModelSpec
 from ..._runtime import checks as check
@@ -142,6 +142,7 @@ class Call:
         if isinstance(self.cache, BatchCache):
             spec = engine.view.spec
             self._check_batch_cache(self.cache, prompt, requests, spec)
+            self.cache._drop_if_stale(snapshot.weights_digest(self.model), spec.layers)
             batch = self.cache._store
             batch.move_to(engine.view.device)
             text = PaddedText(prompt, requests, transcript.new_columns, chosen.pad)
