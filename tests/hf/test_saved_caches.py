@@ -1,6 +1,7 @@
 """`cache.save` and `hf.load_cache`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,9 @@ def test_bad_files_are_refused_by_name(ops, tmp_path):
         path.write_bytes(whole[:size])
         with pytest.raises(ValueError, match="cache is truncated"):
             ops.hf.load_cache(path, model.config)
+    path.write_bytes(whole[:-4096] + bytes(4096))  # as a download leaves it, if it reserves the space first
+    with pytest.raises(ValueError, match="cache is damaged"):
+        ops.hf.load_cache(path, model.config)
     for metadata, message in (None, "not a cache that infer-ops"), ({"version": 99}, "format version 99"):
         safetensors.torch.save_file({}, path, metadata and {"infer-ops cache": json.dumps(metadata)})
         with pytest.raises(ValueError, match=message):
@@ -87,6 +91,22 @@ def test_bad_files_are_refused_by_name(ops, tmp_path):
         ops.hf.PagedCache(model.config).save(tmp_path / "missing" / "cache")
     with pytest.raises(IsADirectoryError, match="it is a folder"):
         ops.hf.PagedCache(model.config).save(tmp_path)
+
+
+def test_a_link_in_the_home_folder_to_a_long_name(ops, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = models.tiny("llama", "cpu").config
+    (tmp_path / "link").symlink_to("x" * 255)
+    ops.hf.PagedCache(config, budget=7).save("~/link")
+    assert (tmp_path / "link").is_symlink()
+    assert ops.hf.load_cache("~/" + "x" * 255, config).budget == 7
+
+
+def test_a_pipe_is_not_replaced(ops, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="it is a pipe or a device"):
+        ops.hf.PagedCache(models.tiny("llama", "cpu").config).save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_file_has_the_usual_permissions_or_those_of_the_one_that_it_replaces(ops, tmp_path):

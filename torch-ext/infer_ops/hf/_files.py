@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,14 +28,16 @@ class Saved(NamedTuple):
 
 def write(path: Any, cache_class: type, config: Any, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     kind = next(base.__name__ for base in cache_class.__mro__ if base.__name__ in KINDS)
-    header = {"version": FORMAT_VERSION, "kind": kind, "model": model_shape(config), "settings": settings}
+    target = _target_of(path)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    target = Path(path)
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save the cache to {target}: there is no folder {target.parent}")
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot save the cache to {target}: it is a folder, and a saved cache is one file")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
+    header = {
+        "version": FORMAT_VERSION,
+        "kind": kind,
+        "model": model_shape(config),
+        "settings": settings,
+        "checksum": _checksum(tensors),
+    }
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".infer-ops-") as folder:
         partial = Path(folder, "partial")
         partial.touch()
         mode = (target if target.is_file() else partial).stat().st_mode
@@ -46,7 +49,8 @@ def write(path: Any, cache_class: type, config: Any, settings: dict[str, Any], t
 
 
 def read(path: Any, config: Any) -> Saved:
-    if Path(path).is_dir():
+    path = Path(path).expanduser()
+    if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, and a saved cache is one file")
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -54,6 +58,8 @@ def read(path: Any, config: Any) -> Saved:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # the file may change later
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a saved cache: {error}") from error
+    if "checksum" in header and header["checksum"] != _checksum(tensors):
+        raise ValueError(f"{path} is damaged: its tensors are not those that were saved. Copy it or save it again")
     return Saved(header["kind"], header["settings"], tensors)
 
 
@@ -78,6 +84,26 @@ def describe_layer(layer: LayerSpec) -> dict[str, Any]:
 
 def read_layer(fields: dict[str, Any]) -> LayerSpec:
     return LayerSpec(**fields | {"dtype": getattr(torch, fields["dtype"])})
+
+
+def _target_of(path: Any) -> Path:
+    """The file that the new one is to replace. A link stays, and leads to the new one."""
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save the cache to {path}: there is no folder {target.parent}")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save the cache to {path}: it is a folder, and a saved cache is one file")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot save the cache to {path}: it is a pipe or a device, and a saved cache is a file")
+    return target
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    """safetensors checks only a file's length, which a copy that was cut short may have too."""
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].unsqueeze(-1).view(torch.uint8).numpy(), checksum)
+    return checksum
 
 
 def _read_header(path: Any, metadata: dict[str, str], config: Any) -> dict[str, Any]:
