@@ -74,9 +74,8 @@ def check_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -
         parser.error(f"--budget must be from 4 to {2**23} tokens, got {args.budget}")
     if args.speculate is not None and not 1 <= args.speculate <= 255:
         parser.error(f"--speculate must be from 1 to 255 tokens, got {args.speculate}")
-    for flag in "offload", "speculate":
-        if args.compress and getattr(args, flag) is not None:
-            parser.error(f"--{flag} goes with neither --press nor --budget")
+    if args.compress and args.offload is not None:
+        parser.error("--offload goes with neither --press nor --budget")
 
 
 def sampling_options(ops: ModuleType, args: argparse.Namespace) -> dict[str, Any]:
@@ -95,13 +94,14 @@ def sampling_options(ops: ModuleType, args: argparse.Namespace) -> dict[str, Any
 
 def cache_options(ops: ModuleType, model: Any, args: argparse.Namespace) -> dict[str, Any]:
     """What `generate` needs for a new cache of the kind that the flags ask for."""
-    stored = {"kv_format": args.kv_format} if args.kv_format else {}
     if args.compress:
         press = getattr(ops, PRESSES[args.press or "keydiff"])()
-        return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press, **stored)}
+        return {CACHE: ops.hf.CompressedCache(model.config, args.budget or 512, press, kv_format=args.kv_format)}
     if args.offload is not None:
-        return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * MIB), **stored)}
-    return {CACHE: ops.hf.PagedCache(model.config, **stored)} if stored else {}
+        return {CACHE: ops.hf.OffloadedCache(model.config, int(args.offload * MIB), kv_format=args.kv_format)}
+    if args.kv_format is not None:
+        return {CACHE: ops.hf.PagedCache(model.config, kv_format=args.kv_format)}
+    return {}
 
 
 def model_inputs(model: Any, tokenizer: Any, args: argparse.Namespace) -> dict[str, Any]:

@@ -88,10 +88,13 @@ def test_speculation_keeps_the_answer(demo, files):
     assert steps + accepted == 19 and accepted < drafts and "Accepted" not in plain
 
 
-@pytest.mark.parametrize("flags", [("--speculate", 0), ("--speculate", "--budget", 8)])
-def test_bad_speculation_flags(demo, capsys, flags):
+def test_speculation_over_a_compressed_cache(demo, files):
+    assert "Accepted:" in demo(*files, "--max-new-tokens", 8, "--speculate", "--budget", 8).out
+
+
+def test_bad_speculation_flags(demo, capsys):
     with pytest.raises(SystemExit):
-        demo(*flags)
+        demo("--speculate", 0)
     assert "error: --speculate" in capsys.readouterr().err
 
 
