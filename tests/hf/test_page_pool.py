@@ -26,7 +26,8 @@ def test_the_pool_as_a_state_machine(ops, small_pages):
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.store = engine(ops, "stores.paged").PagedStore(layers, torch.device("cpu"), lasting=True, budget=700)
+            paged_store = engine(ops, "stores.hybrid").paged_store
+            self.store = paged_store(layers, [], torch.device("cpu"), lasting=True, budget=700)
             self.requests = []
 
         def keys(self, group):

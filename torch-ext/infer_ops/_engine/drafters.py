@@ -90,13 +90,14 @@ class Assistant(Drafter):
 
     def _catch_up(self, request: Request) -> int:
         """Takes the shadow's rejected drafts back. Returns how many it is to make."""
-        room = min(self.room(request), self._context - len(request.tokens) - int(self._has_state))
+        # Its last draft may have been accepted without having been read. All shadows read two tokens, to share a step.
+        # With recurrent state, that step would have no graph. So such a shadow makes a spare draft, and reads one.
+        spare = 1 if self._has_state else 0
+        unread = 2 - spare
+        room = min(self.room(request), self._context - len(request.tokens) - spare)
         if room <= 0 or request not in self._shadows:
             return 0
         shadow = self._shadows[request]
-        # Its last draft may have been accepted without having been read. All shadows read two tokens, to share a step.
-        # With recurrent state, that step would have no graph. So such a shadow makes a spare draft, and reads one.
-        unread, spare = (1, 1) if self._has_state else (2, 0)
         shadow.computed = min(shadow.computed, max(len(request.tokens) - unread, request.prompt_length))
         tokens = np.array(request.tokens, np.int64)
         shadow.tokens = array("q", np.where(tokens < self._vocabulary, tokens, 0).tobytes())

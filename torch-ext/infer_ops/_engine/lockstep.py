@@ -35,7 +35,7 @@ class LockstepScheduler(Scheduler):
         self._drafter = drafter
         self._captures = captures
         self._passes = PassStore(batch, layers, mixers, text.prompt.first_columns)
-        self._decoding = DecodeStore(batch, layers, mixers, text.prompt.real, drafter.count if drafter else 0)
+        self._decoding = DecodeStore(batch, layers, mixers, text.prompt, drafter.count if drafter else 0)
         self.store = self._passes
         self._keep_matching_prefix()
         self._read = batch.tokens  # the columns that the model has read, for the batch or for a stretch
@@ -74,7 +74,8 @@ class LockstepScheduler(Scheduler):
             self._batch.text = self._text.keys(end)
             self._passes.commit(end)
         self._read = end
-        self._drafted = plan.arrays["tokens"][:, len(self._planned) :][:, : len(plan.works[0].drafts)]
+        first_draft = len(self._planned)
+        self._drafted = plan.arrays["tokens"][:, first_draft : first_draft + len(plan.works[0].drafts)]
 
     def make_room(self, plan: Plan) -> bool:
         tokens = len(self._planned)
@@ -89,8 +90,10 @@ class LockstepScheduler(Scheduler):
         text = self._text
         prompt = text.prompt
         start = self._read
+        end = min(width, text.variant_end(start))
         is_whole = start == 0 and any(layer.reads_prompt_whole for layer in self._batch.layers)
-        end = min(width, width if is_whole else start + self._chunk_tokens, text.variant_end(start))
+        if not is_whole:
+            end = min(end, start + self._chunk_tokens)
         reads_embeds = prompt.embeds is not None and start < prompt.width
         if reads_embeds:
             end = min(end, prompt.width)
@@ -125,7 +128,7 @@ class LockstepScheduler(Scheduler):
         self._planned = range(start, width)
         variant = text.variant(start)
         plan = Plan(works, variant, True, arrays, sampled=works)
-        plan.may_capture = self._captures and not (variant.rope_length and text.longest.rope.is_gradual)
+        plan.may_capture = self._captures and text.longest.rope.recurs(variant)
         plan.pending = [(row * columns, request) for row, request in zip(rows, live, strict=True) if request.pending]
         if len(live) < len(text.requests):
             plan.logit_rows = rows

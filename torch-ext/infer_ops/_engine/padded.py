@@ -48,6 +48,7 @@ class PaddedText:
         self.pad = pad or 0
         self.longest = min(requests, key=lambda request: request.rope_lead)
         self._first_columns = prompt.first_columns
+        self._rows = list(zip(requests, self._first_columns.tolist(), strict=True))
         self._has_gaps = prompt.has_gaps
 
     @property
@@ -75,9 +76,8 @@ class PaddedText:
         first = cut
         end = cut
         while True:
-            rows = list(zip(self.requests, self._first_columns.tolist(), strict=True))
-            wider_first = min(request.block_around(first - offset)[0] + offset for request, offset in rows)
-            wider_end = max(request.block_around(end - offset)[1] + offset for request, offset in rows)
+            wider_first = min(request.block_around(first - offset)[0] + offset for request, offset in self._rows)
+            wider_end = max(request.block_around(end - offset)[1] + offset for request, offset in self._rows)
             if (wider_first, wider_end) == (first, end):
                 return first, end
             first = wider_first
@@ -100,8 +100,7 @@ class PaddedText:
         return arrays
 
     def media_inputs(self, start: int, end: int) -> media.Inputs:
-        rows = zip(self.requests, self._first_columns.tolist(), strict=True)
-        return media.gather((request.media, start - offset, end - offset) for request, offset in rows)
+        return media.gather((request.media, start - offset, end - offset) for request, offset in self._rows)
 
     def visibility(self, start: int, end: int, layers: list[LayerSpec]) -> Arrays:
         """See `PassStore`."""
@@ -128,9 +127,8 @@ class PaddedText:
         return arrays
 
     def _has_blocks(self, start: int, end: int, window: int | None) -> bool:
-        rows = zip(self.requests, self._first_columns.tolist(), strict=True)
         return any(
-            own.media and len(own.media.blocks_within(start - first, end - first, window)) for own, first in rows
+            own.media and len(own.media.blocks_within(start - first, end - first, window)) for own, first in self._rows
         )
 
     def _index(self, column: int) -> int:

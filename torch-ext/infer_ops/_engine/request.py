@@ -43,6 +43,10 @@ class RopeRule(NamedTuple):
     is_gradual: bool = False  # they differ for each longer length (dynamic NTK), and do not just switch (LongRoPE)
     restarts: bool = False  # at the switch, the model reads all its tokens again
 
+    def recurs(self, variant: Variant) -> bool:
+        """Whether later steps may have this variant too. If not, no graph of it would be used twice."""
+        return not (variant.rope_length and self.is_gradual)
+
 
 @dataclass(eq=False)
 class Request:
@@ -84,6 +88,16 @@ class Request:
     def new_tokens(self) -> list[int]:
         """Those that have reached the host."""
         return self.tokens[self.prompt_length : len(self.tokens) - self.pending].tolist()
+
+    @property
+    def final_length(self) -> int:
+        """Its tokens that cannot be taken back."""
+        return self.prompt_length if self.is_tentative else len(self.tokens)
+
+    @property
+    def shareable_length(self) -> int:
+        """Those of them that are stored, and that the host knows."""
+        return min(self.final_length, self.computed, len(self.tokens) - self.pending)
 
     @property
     def can_step(self) -> bool:

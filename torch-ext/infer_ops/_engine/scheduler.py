@@ -114,7 +114,8 @@ class PagedScheduler(Scheduler):
             return None
         self.store.pages.copy_now()
         variant = _variant(works[0])
-        return batching.prefill_plan(works, variant, self.store, self._pads_prefill and _recurs(variant, works[0]))
+        pads = self._pads_prefill and works[0].request.rope.recurs(variant)
+        return batching.prefill_plan(works, variant, self.store, pads)
 
     def _may_admit(self) -> bool:
         stepping = sum(request.can_step for request in self._running)
@@ -183,7 +184,8 @@ class PagedScheduler(Scheduler):
         if not works:
             return None
         self.store.pages.copy_now()
-        return batching.decode_plan(works, variant, self.store, width, self._pads_decode and _recurs(variant, works[0]))
+        pads = self._pads_decode and works[0].request.rope.recurs(variant)
+        return batching.decode_plan(works, variant, self.store, width, pads)
 
     def _plan_after_setting_aside(self) -> Plan | None:
         """Requests that have just been set aside may now fit, one at a time."""
@@ -234,8 +236,3 @@ def _variant(work: Work) -> Variant:
 
 def _can_share_a_step(first: Work, second: Work) -> bool:
     return _variant(first) == _variant(second) and batching.reads_embeds(first) == batching.reads_embeds(second)
-
-
-def _recurs(variant: Variant, work: Work) -> bool:
-    """Where each length has frequencies of its own, no graph would be used twice."""
-    return not (variant.rope_length and work.request.rope.is_gradual)

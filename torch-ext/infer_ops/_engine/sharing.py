@@ -61,5 +61,9 @@ def salt_of(variant: Variant) -> int:
     """The same in every process, since keys are saved with a cache."""
     if variant == Variant():
         return 0
-    digest = hashlib.sha256(f"{variant.adapter} {variant.rope_length}".encode()).digest()
-    return int.from_bytes(digest[:8], "little", signed=True)
+    return digest_of(f"{variant.adapter} {variant.rope_length}".encode())
+
+
+def digest_of(data: bytes) -> int:
+    """A hash that fits an int64."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)

@@ -47,7 +47,7 @@ class CompressedCache(BatchCache):
         *,
         chunk_size: int | None = None,
         adaptive: bool = False,
-        protect_first: int = 4,
+        protect_first: int = PROTECT_FIRST,
         protect_last: int | None = None,
         kv_format: str | None = None,
     ) -> None:

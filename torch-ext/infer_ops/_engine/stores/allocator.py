@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from ..._kv.formats import PLAIN, KVFormat
+from ..._kv.formats import KVFormat
 from ..pool import PagePool
 from ..prefixes import PrefixIndex
 from . import memory
@@ -22,17 +22,13 @@ class PageAllocator:
     """Groups of layers are known by their numbers, and each has a pool of its own."""
 
     def __init__(
-        self,
-        layers: list[LayerSpec],
-        device: torch.device,
-        lasting: bool,
-        budget: int | None,
-        kv_format: KVFormat = PLAIN,
+        self, layers: list[LayerSpec], device: torch.device, lasting: bool, budget: int | None, kv_format: KVFormat
     ) -> None:
         """A `lasting` one grows to keep what is cached, up to `budget` bytes. Others reuse cached pages first."""
         self.device = device
         self.lasting = lasting
         self.budget = sys.maxsize if budget is None else budget
+        self.format = kv_format
         self.page_size = memory.PAGE_SIZE
         by_layer = [memory.groups_of(layer, kv_format) for layer in layers]
         groups = list(dict.fromkeys(group for own in by_layer for group in own))

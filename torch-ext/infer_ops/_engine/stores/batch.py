@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._kv.formats import Scales
+from ..._kv.formats import KVFormat, Scales
 from ..._runtime import checks as check
 from ..._runtime.gradients import refuse_gradients
 from .base import Scoring
@@ -129,11 +129,8 @@ class BatchStore:
     @property
     def device_bytes(self) -> int:
         self.settle()
-        return sum(layer.device_bytes for layer in self.layers) + self.state_bytes
-
-    @property
-    def state_bytes(self) -> int:
-        return sum(state.nbytes for own in self.states for state in own)
+        state_bytes = sum(state.nbytes for own in self.states for state in own)
+        return sum(layer.device_bytes for layer in self.layers) + state_bytes
 
     @property
     def states(self) -> States:
@@ -240,6 +237,24 @@ class BatchStore:
         v = k[..., : inputs.v.shape[3]] if inputs.is_latent else check.unit_stride(inputs.v.detach().to(k.dtype))
         self._is_settled = False
         return inputs._replace(q=inputs.q.detach().to(k.dtype), k=k, v=v)
+
+
+def export_scales(kv_format: KVFormat, scales: Scales, dtype: torch.dtype) -> dict[str, Tensor]:
+    """What a layer's scaled numbers need beside them in a file. `dtype` is the model's."""
+    if not kv_format.has_scales:
+        return {}
+    return {
+        "scales": torch.tensor(scales, dtype=torch.float32, device="cpu"),
+        "dtype": torch.empty(0, dtype=dtype, device="cpu"),
+    }
+
+
+def saved_scales(tensors: dict[str, Tensor]) -> Scales:
+    return Scales(*tensors["scales"].tolist()) if "scales" in tensors else Scales()
+
+
+def saved_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
+    return tensors.get("dtype", tensors["k"]).dtype
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._kv import formats
 from ..._kv.formats import Heads, KVFormat, Scales
 from . import eviction, parts, rounds
-from .batch import BatchLayer, Frozen, Pass
+from .batch import BatchLayer, Frozen, Pass, export_scales, saved_dtype, saved_scales
 from .eviction import Policy
 from .head_pages import HeadPages, Mark, Size
 from .head_sealed import SealedPages
@@ -133,9 +133,7 @@ class BudgetLayer(BatchLayer):
         tensors = pages.export()
         tensors["positions"] = pages.kept_positions()
         tensors["counts"] = torch.tensor(self.counts, device="cpu")
-        if pages.format.has_scales:
-            tensors["scales"] = torch.tensor(pages.scales, device="cpu")
-            tensors["dtype"] = torch.empty(0, dtype=pages.one_head.dtype, device="cpu")
+        tensors |= export_scales(pages.format, pages.scales, pages.one_head.dtype)
         if self.queries is not None:
             tensors["queries"] = self.queries
         return tensors
@@ -143,10 +141,8 @@ class BudgetLayer(BatchLayer):
     def restore(self, tensors: dict[str, Tensor], tokens: int, device: torch.device) -> None:
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         rows, kv_heads, _ = tensors["positions"].shape
-        dtype = tensors.get("dtype", tensors["k"]).dtype
-        heads = Heads(kv_heads, tensors["k"].shape[1], tensors["v"].shape[1], dtype)
-        scales = Scales(*tensors["scales"].tolist()) if "scales" in tensors else Scales()
-        self.pages = self._allocate(rows, heads, scales, device)
+        heads = Heads(kv_heads, tensors["k"].shape[1], tensors["v"].shape[1], saved_dtype(tensors))
+        self.pages = self._allocate(rows, heads, saved_scales(tensors), device)
         self.counts = tensors["counts"].tolist()
         self.queries = tensors.get("queries")
         self.pages.restore(tensors, self.counts)

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..._kv.formats import FP8, Heads, Scales
 from ..._runtime.sizes import ceil_div, power_of_two
 from ...kv_cache import write_kv
+from ..padded import PaddedPrompt
 from ..step import Arrays, Step, upload
 from . import parts, pieces
 from .allocator import Addresses
@@ -53,9 +54,9 @@ class Buffer:
                 table.copy_(part.tables[name])
             self.parts.append(part._replace(tables=tables))
 
-    def as_pages(self) -> tuple[Tensor, Tensor]:
+    def as_pages(self) -> list[Tensor]:
         pages = len(self.k) * self.capacity // STRETCH
-        return self.k.view(pages, STRETCH, *self.k.shape[2:]), self.v.view(pages, STRETCH, *self.v.shape[2:])
+        return [each.view(pages, STRETCH, *each.shape[2:]) for each in (self.k, self.v)]
 
     def new_tokens(self, count: int, example: Pass) -> Pass:
         own = slice(self.held, self.held + count)
@@ -71,15 +72,14 @@ class DecodeStore(BatchAccess):
     """Layers whose buffers are alike form a group, named after the first. A step has `slots` and `ranges` for each."""
 
     def __init__(
-        self, batch: BatchStore, layers: list[LayerSpec], mixers: Sequence[MixerSpec], real: np.ndarray, drafts: int
+        self, batch: BatchStore, layers: list[LayerSpec], mixers: Sequence[MixerSpec], prompt: PaddedPrompt, drafts: int
     ) -> None:
-        """`real [B, width]` is False for the prompt's padding."""
         super().__init__(batch, layers, mixers)
         self.draft_tokens = drafts
         self.end = 0  # of the stretch
-        self._real = real
-        self._first_columns = real.argmax(1)
-        self._has_gaps = bool((real.sum(1) + self._first_columns < real.shape[1]).any())
+        self._real = prompt.real
+        self._first_columns = prompt.first_columns
+        self._has_gaps = prompt.has_gaps
         self._buffers: dict[int, Buffer] = {}
         self._groups: list[int] = []  # of each of the batch's layers
         self._examples: dict[int, Pass] = {}  # what each was last given, without its tokens
@@ -119,14 +119,14 @@ class DecodeStore(BatchAccess):
     def finish(self, end: int) -> None:
         """The batch takes the stretch's tokens before column `end`."""
         start = self.batch.tokens
-        for owner, buffer in self._buffers.items():
+        for buffer in self._buffers.values():
             buffer.parts = []  # so that a layer can free the tensors that it outgrows
-            if end > start:
-                self.batch.add(owner, buffer.new_tokens(end - start, self._examples[owner]._replace(past=start)))
-        if end > start:
-            self.batch.commit(
-                end, [[pool[end % self._ring :: self._ring].clone() for pool in own] for own in self._pools]
-            )
+        if end <= start:
+            return
+        for owner, buffer in self._buffers.items():
+            self.batch.add(owner, buffer.new_tokens(end - start, self._examples[owner]._replace(past=start)))
+        states = [[pool[self._slots_after(end)].clone() for pool in own] for own in self._pools]
+        self.batch.commit(end, states)
 
     def arrays(self, start: int, width: int) -> Arrays:
         """For a step that reads so many columns."""
@@ -154,7 +154,8 @@ class DecodeStore(BatchAccess):
         buffer = self._buffers[owner]
         if self.layers[layer].source is not None or buffer.scales != Scales() or buffer.v.shape[3] == 0:
             return None
-        return Destination(*buffer.as_pages(), step.tensors[f"slots{self._groups[owner]}"])
+        k_pages, v_pages = buffer.as_pages()
+        return Destination(k_pages, v_pages, step.tensors[f"slots{self._groups[owner]}"])
 
     def state_pools(self, mixer: int, step: Step) -> StatePools:
         return StatePools(self._pools[mixer], step.tensors["state_slots"], step.tensors["next_state_slots"])
@@ -180,11 +181,8 @@ class DecodeStore(BatchAccess):
         owner = self.owners[layer]
         buffer = self._buffers[owner]
         slots = step.tensors[f"slots{self._groups[owner]}"]
-        k_pages, v_pages = buffer.as_pages()
-        if inputs.is_latent:
-            write_kv(inputs.k, None, k_pages, None, slots, k_scale=buffer.scales.k)
-        elif self.destination(layer, step) is None:
-            write_kv(inputs.k, inputs.v, k_pages, v_pages, slots, k_scale=buffer.scales.k, v_scale=buffer.scales.v)
+        if self.destination(layer, step) is None:
+            parts.write(inputs.k, inputs.v, buffer.as_pages(), slots, buffer.scales)
         if buffer.queries is not None:
             write_kv(inputs.q, None, buffer.queries.flatten(0, 1), None, slots)
         k, v = (each.new_empty(0, 0, *each.shape[2:], device="meta") for each in (inputs.k, inputs.v))
@@ -223,7 +221,11 @@ class DecodeStore(BatchAccess):
             self._pools = [[each.new_empty(len(each) * self._ring, *each.shape[1:]) for each in own] for own in states]
         for pools, own in zip(self._pools, states, strict=True):
             for pool, state in zip(pools, own, strict=True):
-                pool[start % self._ring :: self._ring] = state
+                pool[self._slots_after(start)] = state
+
+    def _slots_after(self, tokens: int) -> slice:
+        """Those with each row's state after so many tokens."""
+        return slice(tokens % self._ring, None, self._ring)
 
 
 def _signature(frozen: Frozen, capacity: int) -> Any:

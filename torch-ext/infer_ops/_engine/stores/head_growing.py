@@ -7,8 +7,7 @@ from ..._kv.formats import PLAIN, Heads, KVFormat, Scales
 from ..._kv.formats.int4 import PAGE
 from ..._kv.seal import SEAL, SealCall
 from ..._runtime import checks as check
-from ...kv_cache import write_kv
-from .parts import Part
+from .parts import Part, write
 
 LEAST_ROOM = 256  # tokens that each sequence can take before the pools must move
 
@@ -59,10 +58,7 @@ class GrowingPages:
             sequence = torch.searchsorted(boundaries[1:], token, right=True)
             index = token + (self.lengths - boundaries[:-1])[sequence]
             slots = self.table[sequence, index // PAGE].long() * PAGE + index % PAGE
-            k_pool, v_pool = self.pages
-            values = (v, v_pool) if self.head.v_dim else (None, None)
-            scales = {"k_scale": self.scales.k, "v_scale": self.scales.v} if self.format.has_scales else {}
-            write_kv(k, values[0], k_pool, values[1], slots[None], **scales)
+            write(k, v, self.pages, slots[None], self.scales)
         self.lengths = lengths
 
     def select(self, sequences: Tensor, room: int = LEAST_ROOM) -> None:

@@ -12,10 +12,9 @@ from ..._runtime import checks as check
 from ..._runtime.sizes import ceil_div
 from ...attention import paged_attention
 from ...compress import compress_kv
-from ...kv_cache import write_kv
 from .batch import Pass
 from .head_pages import Choice, HeadPages, Mark
-from .parts import from_heads, to_heads, values_of
+from .parts import from_heads, to_heads, values_of, write
 
 
 class Tokens(NamedTuple):
@@ -51,10 +50,7 @@ class TokenPages(HeadPages):
             slots = self.layout.slots.gather(2, self.lengths)
         else:
             slots = self.layout.slots.gather(2, self.lengths + self._count(added))
-        k_pool, v_pool = self.pools
-        values = (to_heads(v, self.heads), v_pool) if v.shape[3] else (None, None)
-        scales = {"k_scale": self.scales.k, "v_scale": self.scales.v} if self.format.has_scales else {}
-        write_kv(to_heads(k, self.heads), values[0], k_pool, values[1], slots.flatten(0, 1), **scales)
+        write(to_heads(k, self.heads), to_heads(v, self.heads), self.pools, slots.flatten(0, 1), self.scales)
         self.layout = self.layout._replace(lengths=self.lengths + added)
 
     def append_and_attend(self, inputs: Pass, real: Tensor | None, mark: Mark) -> Tensor:

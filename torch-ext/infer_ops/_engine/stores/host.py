@@ -12,7 +12,7 @@ from ..._kv.formats import KVFormat
 from ..._offload import pinned, stream
 from ..._offload.link import Link
 from . import parts
-from .batch import BatchLayer, Frozen, Pass
+from .batch import BatchLayer, Frozen, Pass, saved_dtype
 from .host_contents import Contents, Limits, SealedContents, TokenContents
 from .visibility import Visibility
 
@@ -116,7 +116,9 @@ class HostLayer(BatchLayer):
         """Copies the whole layer."""
         old = self.contents
         assert old is not None
-        tensors = {name: tensor if name == "scales" else tensor[rows] for name, tensor in old.export().items()}
+        tensors = old.export()
+        for name in tensors.keys() - {"scales", "dtype"}:
+            tensors[name] = tensors[name][rows]
         self.restore(tensors, old.tokens, old.like[0].device)
 
     def export(self) -> dict[str, Tensor]:
@@ -124,7 +126,7 @@ class HostLayer(BatchLayer):
         return self.contents.export()
 
     def restore(self, tensors: dict[str, Tensor], tokens: int, device: torch.device) -> None:
-        dtype = tensors.get("dtype", tensors["k"]).dtype
+        dtype = saved_dtype(tensors)
         contents = self._ring.make_contents(*(tensors[name][:, :0].to(device, dtype) for name in ("k", "v")))
         contents.restore(tensors, tokens)
         self._ring.link.release()

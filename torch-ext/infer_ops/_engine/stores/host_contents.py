@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._attention.call import UNBOUNDED
-from ..._kv.formats import PLAIN, Heads, KVFormat, Scales
+from ..._kv.formats import PLAIN, Heads, KVFormat
 from ..._kv.formats.int4 import PAGE
 from ..._offload import pinned, plan, sealed, stream
 from ..._offload.link import Link
@@ -16,7 +16,7 @@ from ..._offload.pages import TieredTensors
 from ..._offload.staging import Stager, key_bytes
 from ..._offload.stream import Segment
 from ..._runtime.sizes import power_of_two
-from .batch import Frozen
+from .batch import Frozen, export_scales, saved_scales
 from .parts import Part
 from .visibility import Visibility
 from .window import Tail
@@ -79,7 +79,7 @@ class Contents(ABC):
 
     @abstractmethod
     def export(self) -> dict[str, Tensor]:
-        """Each tensor but `scales` has the rows first."""
+        """Each tensor but `scales` and `dtype` has the rows first."""
 
     @abstractmethod
     def restore(self, tensors: dict[str, Tensor], tokens: int) -> None: ...
@@ -167,13 +167,10 @@ class TokenContents(Contents):
 
     def export(self) -> dict[str, Tensor]:
         k, v = self.tensors.read(self.tokens)
-        if not self.format.has_scales:
-            return {"k": k, "v": v}
-        return {"k": k, "v": v, "dtype": self.like[0], "scales": torch.tensor(self.scales, device="cpu")}
+        return {"k": k, "v": v} | export_scales(self.format, self.scales, self.heads.dtype)
 
     def restore(self, tensors: dict[str, Tensor], tokens: int) -> None:
-        if self.format.has_scales:
-            self.scales = Scales(*tensors["scales"].tolist())
+        self.scales = saved_scales(tensors)
         self.tensors.fill([tensors["k"], tensors["v"]])
         self._tokens = tokens
 

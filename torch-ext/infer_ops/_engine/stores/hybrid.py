@@ -7,6 +7,7 @@ other prompts are known to branch off, and in a lasting store also where they ar
 import torch
 from torch import Tensor
 
+from ..._kv import formats
 from ..._kv.formats import PLAIN, KVFormat
 from ..._runtime.sizes import ceil_div
 from ..prefixes import Node
@@ -94,20 +95,12 @@ class HybridAllocator(PageAllocator):
 
 
 class HybridStore(PagedStore):
-    def __init__(
-        self,
-        layers: list[LayerSpec],
-        mixers: list[MixerSpec],
-        device: torch.device,
-        lasting: bool = False,
-        budget: int | None = None,
-        kv_format: KVFormat = PLAIN,
-    ) -> None:
-        """`kv_format` is for the pages. States keep their own dtypes."""
-        super().__init__(layers, device, lasting, budget, kv_format)
+    pages: HybridAllocator
+
+    def __init__(self, layers: list[LayerSpec], mixers: list[MixerSpec], pages: HybridAllocator) -> None:
+        super().__init__(layers, pages)
         self.mixers = mixers
-        self.pages: HybridAllocator = HybridAllocator(layers, mixers, device, lasting, budget, self.format)
-        self.states = self.pages.states
+        self.states = pages.states
 
     @property
     def device_bytes(self) -> int:
@@ -129,7 +122,7 @@ class HybridStore(PagedStore):
     def held_prefix(self, request: Request) -> tuple[list[Node], int]:
         path, length = super().held_prefix(request)
         if not self.layers:
-            length = (request.prompt_length if request.is_tentative else len(request.tokens)) - 1
+            length = request.final_length - 1
         for held in sorted(self.states.matches(page_keys(request, length)), reverse=True):
             is_between_blocks = request.block_around(held) == (held, held)
             if is_between_blocks and (not self.layers or self._last_gap(path, held) is None):
@@ -217,9 +210,8 @@ class HybridStore(PagedStore):
         return {stop for stop in stops if stop > 0}
 
     def _keep_snapshots(self, request: Request, lengths: list[int]) -> None:
-        known = request.prompt_length if request.is_tentative else len(request.tokens) - request.pending
         for length in lengths:
-            if length <= min(known, request.computed) and not (self.format.seals and length % self.page_size):
+            if length <= request.shareable_length and not (self.format.seals and length % self.page_size):
                 self.states.publish(page_keys(request, length), request.states[length])
 
     def _drop_states(self, request: Request, lengths: list[int]) -> None:
@@ -235,7 +227,12 @@ def paged_store(
     budget: int | None = None,
     kv_format: KVFormat = PLAIN,
 ) -> PagedStore:
-    """The kind of store that a model with these layers and mixers needs."""
+    """The kind of store that a model with these layers and mixers needs.
+
+    A `lasting` one keeps what it has computed for later calls, up to `budget` bytes. `kv_format` is for its pages:
+    states keep their own dtypes.
+    """
+    kv_format = formats.for_layer(kv_format, is_latent=any(layer.is_latent for layer in layers))
     if mixers:
-        return HybridStore(layers, mixers, device, lasting, budget, kv_format)
-    return PagedStore(layers, device, lasting, budget, kv_format)
+        return HybridStore(layers, mixers, HybridAllocator(layers, mixers, device, lasting, budget, kv_format))
+    return PagedStore(layers, PageAllocator(layers, device, lasting, budget, kv_format))

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kv import formats
-from ..._kv.formats import PLAIN, KVFormat, Scales
+from ..._kv.formats import Scales
 from ..._runtime import checks as check
 from ..._runtime.sizes import ceil_div
 from ...kv_cache import write_kv
@@ -26,20 +25,12 @@ QUESTION_TOKENS = 1024  # a lasting store keeps so many more in sliding windows,
 
 
 class PagedStore(Store):
-    def __init__(
-        self,
-        layers: list[LayerSpec],
-        device: torch.device,
-        lasting: bool = False,
-        budget: int | None = None,
-        kv_format: KVFormat = PLAIN,
-    ) -> None:
-        """A `lasting` store keeps what it has computed for later calls, up to `budget` bytes."""
-        kv_format = formats.for_layer(kv_format, is_latent=any(layer.is_latent for layer in layers))
+    def __init__(self, layers: list[LayerSpec], pages: PageAllocator) -> None:
+        """`hybrid.paged_store` makes both the store and its allocator."""
         self.layers = layers
-        self.pages = PageAllocator(layers, device, lasting, budget, kv_format)
-        self.format = kv_format
-        self.scales: list[Scales | None] = [None if kv_format.has_scales else Scales() for _ in layers]
+        self.pages = pages
+        self.format = pages.format
+        self.scales: list[Scales | None] = [None if self.format.has_scales else Scales() for _ in layers]
         self.page_size = self.pages.page_size
         self.windows = [group.window for group in self.pages.groups]
         self.rewind_tokens = 0  # how far a request may be taken back
@@ -74,8 +65,7 @@ class PagedStore(Store):
 
     def held_prefix(self, request: Request) -> tuple[list[Node], int]:
         """The longest prefix that every group of layers has the pages to continue from: its nodes, and its length."""
-        end = request.prompt_length if request.is_tentative else len(request.tokens)
-        path, length = self.pages.index.match(page_keys(request, end - 1))
+        path, length = self.pages.index.match(page_keys(request, request.final_length - 1))
         length, _ = request.block_around(length)
         while (gap := self._last_gap(path, length)) is not None:
             length, _ = request.block_around(gap * self.page_size)
@@ -288,7 +278,6 @@ class PagedStore(Store):
 
     def _publish(self, request: Request) -> None:
         self.pages.copy_now()
-        known = request.prompt_length if request.is_tentative else len(request.tokens) - request.pending
-        keys = page_keys(request, min(request.computed, known))
+        keys = page_keys(request, request.shareable_length)
         for number, page in self.pages.index.insert(keys, request.pages):
             self.pages.pools[number].forget(page)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ... import _attention
 from ..._attention.call import AttentionCall
 from ..._kv.formats import Scales
+from ...kv_cache import write_kv
 from ...merge import merge_attention
 from .base import Scoring
 from .visibility import Visibility
@@ -30,6 +31,15 @@ class Part(NamedTuple):
 def values_of(k: Tensor, v: Tensor, v_dim: int) -> Tensor:
     """Latents are stored with values that have no columns."""
     return v if v.shape[-1] else k[..., :v_dim]
+
+
+def write(k: Tensor, v: Tensor, pools: list[Tensor], slots: Tensor, scales: Scales) -> None:
+    """As `write_kv`. The values are skipped if their pool has no columns."""
+    k_pool, v_pool = pools
+    if v_pool.shape[-1]:
+        write_kv(k, v, k_pool, v_pool, slots, k_scale=scales.k, v_scale=scales.v)
+    else:
+        write_kv(k, None, k_pool, None, slots, k_scale=scales.k)
 
 
 def to_heads(states: Tensor, kv_heads: int) -> Tensor:

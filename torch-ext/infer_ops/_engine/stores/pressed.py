@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._kv import formats
 from ..._kv.formats import Heads, KVFormat, Scales
 from . import parts, rounds
-from .batch import BatchLayer, Frozen, Pass
+from .batch import BatchLayer, Frozen, Pass, export_scales, saved_dtype, saved_scales
 from .head_growing import GrowingPages
 from .visibility import Visibility
 
@@ -139,23 +139,19 @@ class PressedLayer(BatchLayer):
         if self._prompts is not None:
             tensors["is_kept"] = self._prompts.is_kept[self._prompts.of_rows]
             tensors["prompt_lengths"] = self._prompts.lengths[self._prompts.of_rows]
-        if pages.format.has_scales:
-            tensors["scales"] = torch.tensor(pages.scales, device="cpu")
-            tensors["dtype"] = torch.empty(0, dtype=pages.head.dtype, device="cpu")
-        return tensors
+        return tensors | export_scales(pages.format, pages.scales, pages.head.dtype)
 
     def restore(self, tensors: dict[str, Tensor], tokens: int, device: torch.device) -> None:
         rows, self._heads = tensors["lengths"].shape
         lengths = tensors["lengths"].flatten().cpu()
-        head = Heads(1, tensors["k"].shape[1], tensors["v"].shape[1], tensors.get("dtype", tensors["k"]).dtype)
-        scales = Scales(*tensors["scales"].tolist()) if "scales" in tensors else Scales()
+        head = Heads(1, tensors["k"].shape[1], tensors["v"].shape[1], saved_dtype(tensors))
         kv_format = formats.for_layer(self.format, is_latent=head.v_dim == 0)
-        self.pages = GrowingPages(lengths, head, kv_format, scales, device)
+        self.pages = GrowingPages(lengths, head, kv_format, saved_scales(tensors), device)
         self.pages.restore(tensors, lengths)
         self._prompt_width = tokens
         if "is_kept" in tensors:
-            own = tensors["is_kept"].to(device), tensors["prompt_lengths"].to(device)
-            self._prompts = Prompts(*own, torch.arange(rows, device=device))
+            is_kept = tensors["is_kept"].to(device)
+            self._prompts = Prompts(is_kept, tensors["prompt_lengths"].to(device), torch.arange(rows, device=device))
 
     def clear(self) -> None:
         self._undo = None

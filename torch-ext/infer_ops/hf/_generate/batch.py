@@ -106,7 +106,7 @@ class Call:
     @property
     def can_hand_over(self) -> bool:
         """Whether the caller has seen nothing yet, so that transformers' loop can start from the beginning."""
-        if self.cache is not None and isinstance(self.cache, BatchCache | PagedCache):
+        if isinstance(self.cache, BatchCache | PagedCache):
             return False
         is_watched = self.streamer is not None or self.settings.criteria or self.settings.processors is not None
         return not (is_watched and self.transcript is not None and self.transcript.released)
@@ -128,7 +128,7 @@ class Call:
         prepare = self.model.prepare_inputs_for_generation
         read_media = functools.partial(self._read_media, engine)
         prompt, media = prompts.read_prompt(self.model, prepare, self.input_ids, self.arguments, read_media)
-        engine.view.batch_shape = prompt.tokens.shape[0], prompt.tokens.shape[1]
+        engine.view.batch_shape = len(prompt.tokens), prompt.width
         requests = self._requests(prompt, media, engine)
         self.transcript = transcript = Transcript(self.input_ids, requests, chosen, self.streamer)
         saves_memory = isinstance(self.cache, BatchCache)
@@ -165,7 +165,7 @@ class Call:
         fields = {
             "sequences": transcript.sequences(),
             "scores": transcript.scores,
-            "logits": columns and columns.logits,
+            "logits": None if columns is None else columns.logits,
         }
         if self.cache is not None:
             fields[self.cache_name] = self.cache
@@ -264,6 +264,7 @@ def _check_gaps(prompt: PaddedPrompt, spec: ModelSpec) -> None:
 
 def _check_assistant_tokenizer(tokenizer: Any, assistant_tokenizer: Any) -> None:
     if tokenizer is not None and assistant_tokenizer is not None:
-        own, other = tokenizer.get_vocab(), assistant_tokenizer.get_vocab()
+        own = tokenizer.get_vocab()
+        other = assistant_tokenizer.get_vocab()
         if any(own.get(token, index) != index for token, index in other.items()):
             refuse("an assistant_model with another tokenizer", "Use an assistant from the model's own family")

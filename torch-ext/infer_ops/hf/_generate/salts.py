@@ -3,13 +3,12 @@
 They are the same in every process, since they are saved with a cache. Plain text has zeros.
 """
 
-import hashlib
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._engine.media import Media
+from ..._engine.sharing import digest_of
 from ..._runtime import checks as check
 
 
@@ -47,7 +46,7 @@ def of_media(media: Media, length: int) -> np.ndarray:
         if len(places):
             vectors = values.reshape(len(places), -1)
             vectors = vectors if vectors.is_floating_point() else vectors.float()
-            salts[places] ^= _scramble(of_vectors(vectors) ^ _digest(repr(name).encode()))
+            salts[places] ^= _scramble(of_vectors(vectors) ^ digest_of(repr(name).encode()))
     return salts
 
 
@@ -55,7 +54,7 @@ def join_blocks(keys: np.ndarray, media: Media) -> np.ndarray:
     """A token in a block depends on the whole block, so its key must too."""
     keys = keys.copy()
     for first, end in media.blocks:
-        keys[first:end] ^= _digest(keys[first:end].tobytes())
+        keys[first:end] ^= digest_of(keys[first:end].tobytes())
     return keys
 
 
@@ -63,7 +62,3 @@ def _scramble(values: np.ndarray) -> np.ndarray:
     """As `mix`, but sums of its results do not cancel."""
     mixed = mix(values).view(np.uint64)
     return mix(mixed ^ (mixed >> np.uint64(31)))
-
-
-def _digest(data: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
