@@ -121,6 +121,15 @@ def test_a_file_has_the_usual_permissions_or_those_of_the_one_that_it_replaces(o
     assert path.stat().st_mode == chosen
 
 
+def test_saving_from_inside_a_call_raises_and_does_not_hang(ops, tmp_path):
+    model = models.tiny("llama", "cpu")
+    cache = ops.hf.PagedCache(model.config)
+    options = {"max_new_tokens": 2, "stopping_criteria": [lambda *_: cache.save(tmp_path / "cache")], CACHE: cache}
+    with pytest.raises(RuntimeError, match="in use until generate returns"):
+        run(ops, model, batch_of([text(5)]), **options)
+    cache.save(tmp_path / "cache")
+
+
 def test_a_failed_save_leaves_the_earlier_file(ops, tmp_path, monkeypatch):
     def fail_midway(tensors, path, metadata):
         Path(path).write_bytes(b"half")

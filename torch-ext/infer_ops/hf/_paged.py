@@ -52,6 +52,7 @@ class PagedCache(Cache):
         self._origin: Origin | None = None
         self._is_torn = False  # a call ended in an exception, so the pools must be counted again
         self._lock = threading.Lock()
+        self._holder: int | None = None  # the thread that has the lock
         super().__init__(layers=[])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
@@ -114,11 +115,20 @@ class PagedCache(Cache):
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
+        if self._lock.locked() and self._holder == threading.get_ident():  # it would wait for itself
+            raise RuntimeError(
+                "this PagedCache is in use until generate returns, so a streamer, a criterion or a hook cannot save, "
+                "copy, reset or use it"
+            )
         with self._lock:
-            if self._is_torn and self._store is not None:
-                self._store.pages.recount()
-            self._is_torn = False
-            yield
+            try:
+                self._holder = threading.get_ident()
+                if self._is_torn and self._store is not None:
+                    self._store.pages.recount()
+                self._is_torn = False
+                yield
+            finally:
+                self._holder = None
 
     def _drop_if_stale(self, spec: ModelSpec, origin: Origin) -> None:
         """A file of version 1 has whole keys and values for latent attention, and goes on with those."""
