@@ -102,7 +102,7 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
     """safetensors checks only a file's length, which a copy that was cut short may have too."""
     checksum = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].unsqueeze(-1).view(torch.uint8).numpy(), checksum)
+        checksum = zlib.crc32(tensors[name].unsqueeze(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
 
 
