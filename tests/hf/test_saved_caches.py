@@ -1,6 +1,7 @@
 """`cache.save` and `hf.load_cache`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,9 @@ def test_bad_files_are_refused_by_name(ops, tmp_path):
         path.write_bytes(whole[:size])
         with pytest.raises(ValueError, match="cache is truncated"):
             ops.hf.load_cache(path, model.config)
+    path.write_bytes(whole[:-4096] + bytes(4096))  # as a download leaves it, if it reserves the space first
+    with pytest.raises(ValueError, match="cache is damaged"):
+        ops.hf.load_cache(path, model.config)
     for metadata, message in (None, "not a cache that infer-ops"), ({"version": 99}, "format version 99"):
         safetensors.torch.save_file({}, path, metadata and {"infer-ops cache": json.dumps(metadata)})
         with pytest.raises(ValueError, match=message):
@@ -87,6 +91,22 @@ def test_bad_files_are_refused_by_name(ops, tmp_path):
         ops.hf.PagedCache(model.config).save(tmp_path / "missing" / "cache")
     with pytest.raises(IsADirectoryError, match="it is a folder"):
         ops.hf.PagedCache(model.config).save(tmp_path)
+
+
+def test_a_link_in_the_home_folder_to_a_long_name(ops, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = models.tiny("llama", "cpu").config
+    (tmp_path / "link").symlink_to("x" * 255)
+    ops.hf.PagedCache(config, budget=7).save("~/link")
+    assert (tmp_path / "link").is_symlink()
+    assert ops.hf.load_cache("~/" + "x" * 255, config).budget == 7
+
+
+def test_a_pipe_is_not_replaced(ops, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="it is a pipe or a device"):
+        ops.hf.PagedCache(models.tiny("llama", "cpu").config).save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_file_has_the_usual_permissions_or_those_of_the_one_that_it_replaces(ops, tmp_path):
@@ -101,6 +121,15 @@ def test_a_file_has_the_usual_permissions_or_those_of_the_one_that_it_replaces(o
     assert path.stat().st_mode == chosen
 
 
+def test_saving_from_inside_a_call_raises_and_does_not_hang(ops, tmp_path):
+    model = models.tiny("llama", "cpu")
+    cache = ops.hf.PagedCache(model.config)
+    options = {"max_new_tokens": 2, "stopping_criteria": [lambda *_: cache.save(tmp_path / "cache")], CACHE: cache}
+    with pytest.raises(RuntimeError, match="in use until generate returns"):
+        run(ops, model, batch_of([text(5)]), **options)
+    cache.save(tmp_path / "cache")
+
+
 def test_a_failed_save_leaves_the_earlier_file(ops, tmp_path, monkeypatch):
     def fail_midway(tensors, path, metadata):
         Path(path).write_bytes(b"half")
@@ -113,13 +142,28 @@ def test_a_failed_save_leaves_the_earlier_file(ops, tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
 
 
-def test_pages_from_other_weights_are_not_used(ops, tmp_path):
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("change", ["weights", "autocast"])
+def test_keys_from_other_weights_or_of_another_dtype_are_not_used(ops, kind, change, tmp_path):
     model = models.tiny("llama", "cpu")
-    filled(ops, "PagedCache", model).save(tmp_path / "cache")
-    model.model.layers[0].self_attn.k_proj.weight.data.neg_()
-    with pytest.warns(UserWarning, match="saved from other weights"):
-        logits = continued(ops, model, ops.hf.load_cache(tmp_path / "cache", model.config))
-    torch.testing.assert_close(logits, continued(ops, model, None), rtol=1e-4, atol=1e-4)
+    rows = [text(12)]
+    with torch.autocast("cpu", enabled=change == "autocast"):
+        filled(ops, kind, model, rows).save(tmp_path / "cache")
+    if change == "weights":
+        model.model.layers[0].self_attn.k_proj.weight.data.neg_()
+    with pytest.warns(UserWarning, match="other weights, adapters or another dtype"):
+        logits = continued(ops, model, ops.hf.load_cache(tmp_path / "cache", model.config), rows)
+    assert torch.equal(logits, continued(ops, model, make_cache(ops, kind, model.config), rows))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("error:this .*Cache was")
+def test_a_cache_that_stays_under_autocast_is_used(ops, kind, passes):
+    model = models.tiny("gemma2", "cpu")
+    rows = [text(12)]
+    with torch.autocast("cpu"):
+        continued(ops, model, filled(ops, kind, model, rows), rows)
+    assert passes[:2] == [[12], [15]]
 
 
 def test_a_press_of_the_callers_own_must_be_given_again(ops, tmp_path):
