@@ -19,10 +19,11 @@ CONTEXT = words(30)
 QUESTIONS = [words(5, 1), words(2, 2), words(5, 3)]
 
 
-def make(ops, family="llama", template=TEMPLATE, device=BEST):
+def make(ops, family="llama", template=TEMPLATE, device=BEST, **changes):
     tokenizer = models.word_tokenizer()
     tokenizer.chat_template = template
-    return ops.hf.KVPressTextGenerationPipeline(model=models.tiny(family, device), tokenizer=tokenizer, device=device)
+    model = models.tiny(family, device, **changes)
+    return ops.hf.KVPressTextGenerationPipeline(model=model, tokenizer=tokenizer, device=device)
 
 
 def expected(pipe, press, question, ending=" w2", context=f"w1{CONTEXT}", count=5):
@@ -116,3 +117,49 @@ def test_by_kvpresss_name_and_misuse(ops):
     ]:
         with pytest.raises(error, match=message):
             pipe(CONTEXT, **options)
+
+
+def test_of_the_models_generation_config_only_the_eos_counts(ops):
+    pipe, press = make(ops), ops.KeyDiffPress(0.5)
+    fields = {"no_repeat_ngram_size": 1, "forced_eos_token_id": 43, "suppress_tokens": list(range(40))}
+    fields |= {"use_cache": False, "cache_implementation": "static", "prefill_chunk_size": 8, "num_beams": 2}
+    vars(pipe.model.generation_config).update(fields)
+    for cache in None, transformers.DynamicCache():
+        result = pipe(CONTEXT, question=QUESTIONS[0], press=press, cache=cache, max_new_tokens=5)
+        assert result["answer"] == expected(pipe, press, QUESTIONS[0])
+
+
+def test_a_document_is_still_known_on_another_day(ops):
+    pipe = make(ops, template="w1 {{ strftime_now('w%m') }} w4 w5 {{ messages[0].content }} w2")
+    today = pipe.tokenizer.chat_template
+    cache = ops.hf.CompressedCache(pipe.model.config, press=ops.KeyDiffPress(0.5))
+    pipe.tokenizer.chat_template = today.replace("w%m", "w20 w21")
+    first = pipe(CONTEXT, question=QUESTIONS[0], cache=cache, max_new_tokens=5)
+    pipe.tokenizer.chat_template = today
+    assert pipe(CONTEXT, question=QUESTIONS[0], cache=cache, max_new_tokens=5) == first
+    for other in CONTEXT.split(maxsplit=1)[1], words(30, 5):
+        with pytest.raises(ValueError, match="holds another text"):
+            pipe(other, cache=cache)
+
+
+def test_a_longer_question_does_not_change_anothers_rotation(ops):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 36, **factors}
+    pipe = make(ops, "phi3", hidden_size=128, original_max_position_embeddings=36, rope_parameters=rope)
+    together = pipe(CONTEXT, questions=QUESTIONS[:2], max_new_tokens=2)["answers"]
+    assert together[1] == expected(pipe, ops.KnormPress(), QUESTIONS[1], count=2)
+
+
+def test_what_our_loop_refuses_runs_in_transformers_loop(ops):
+    pipe, press = make(ops), ops.AdaKVPress(ops.KeyDiffPress(0.5))
+    pipe.model.spare = torch.nn.Linear(1, 1, device="meta")
+    with pytest.warns(UserWarning, match="slower loop for weights on more than one device"):
+        answers = pipe(CONTEXT, questions=QUESTIONS, press=press, max_new_tokens=5)["answers"]
+    assert answers == [expected(pipe, press, question) for question in QUESTIONS]
+    with pytest.raises(NotImplementedError, match="more than one device"):
+        pipe(CONTEXT, press=press, kv_format="fp8")
+
+
+def test_mamba_1_is_refused_in_transformers_loop(ops):
+    with pytest.raises(NotImplementedError, match="forget the context"):
+        make(ops, "jamba")(CONTEXT, press=ops.DecodingPress(ops.KnormPress()))
