@@ -216,3 +216,34 @@ def test_what_cannot_be_mixed_with_kvpress_says_so(ops, model):
     for press in ops.DecodingPress(ops.KnormPress()), ops.AdaKVPress(ops.KnormPress()), ops.PyramidKVPress():
         with pytest.raises(NotImplementedError, match="cannot work in kvpress's pipeline"):
             in_pipeline(press)
+
+
+def test_our_loop_runs_once_kvpress_has_wrapped_every_attention_function(ops, model, monkeypatch):
+    expected = kept(ops, model, ops.KnormPress(0.5))
+    functions = models.transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    attend = functions["infer_ops_generate"]
+
+    def by_position(*tensors, dropout, **others):
+        return attend(*tensors, dropout, **others)
+
+    monkeypatch.setattr(functions, "_local_mapping", {"infer_ops_generate": by_position})
+    ops.hf.release(model)
+    assert kept(ops, model, ops.KnormPress(0.5)) == expected
+
+
+def test_kvzip_scores_the_start_of_a_prompt_that_is_no_chat(ops, model):
+    plain, chat = models.word_tokenizer(), models.word_tokenizer()
+    chat.chat_template = "w0 " * 12 + "{{ messages[0].content }}"
+    first, second = (kept(ops, model, ops.KVzipPress(0.5, tokenizer=each)) for each in (plain, chat))
+    assert first == second
+
+
+def test_a_block_press_after_another_scores_with_the_prompts_last_queries(ops, model):
+    first, second = ops.KeyDiffPress(0.3), ops.SnapKVPress(0.5, 3, 3)
+    presses = ops.ComposedPress([first, ops.BlockPress(second, TOKENS // 2)]), ops.ComposedPress([first, second])
+    assert kept(ops, model, presses[0]) == kept(ops, model, presses[1])
+    keys = []
+    for press in presses:
+        with press(model):
+            keys.append(model(torch.tensor([ROW], device=BEST))[CACHE].layers[1].keys)
+    assert torch.equal(*keys)

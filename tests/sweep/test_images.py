@@ -67,3 +67,13 @@ def test_an_image_encoder_with_its_own_attention_keeps_it(ops):
         model = tiny.build("deepseek_vl_hybrid", "image-text", attention=ops.hf.register())
     assert model.config.high_res_vision_config._attn_implementation == "sdpa"
     assert model.config.text_config._attn_implementation == ops.hf.register()
+
+
+def test_forward_calls_without_a_mask_go_on_in_a_block_on_three_axes(ops):
+    model = tiny.build("qwen3_vl", "image-text")
+    inputs = pictures.readable_prompt(model, cells.IDS, cells.UNPADDED)
+    with ops.KeyDiffPress(0.5)(model):
+        expected = model.generate(**inputs, **cells.GREEDY)
+        cache = model(**inputs)[CACHE]
+        logits = model(expected.sequences[:, -cells.NEW_TOKENS : -1], **{CACHE: cache}).logits
+    cells.assert_close(logits, torch.stack(expected.logits[1:], 1))

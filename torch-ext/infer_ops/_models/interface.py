@@ -164,8 +164,16 @@ def register() -> None:
 
 
 def _attend(
-    module: Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float | None = None,  # importing kvpress wraps this function in one that passes it by position
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
+    if dropout is not None:
+        arguments["dropout"] = dropout
     return current.get().attend(module, query, key, value, attention_mask, arguments), None
 
 

@@ -168,7 +168,7 @@ class Block:
             )
         if keys == tokens:
             self.acting = self.press._for_prompt(self.targets.entries[0], lambda: _rows_of_text(arguments, real))
-        if not past.kept:
+        if not past.kept or (given is None and self.real is None):
             return arguments
 
         # The model skips the columns of the removed tokens, but some models count them to find positions.

@@ -101,7 +101,7 @@ class KVzipPress(BasePress):
             return ids.new_tensor(tokenizer.encode(text, add_special_tokens=False))
 
         before, after = _texts.around_question(tokenizer, "", enable_thinking=False)
-        opening = len(encode(before)) if tokenizer.chat_template else 0
+        opening = _common_start(ids, encode(before)) if tokenizer.chat_template else 0
         for first in range(opening, len(ids), self.chunk_size):
             chunk = slice(first, min(first + self.chunk_size, len(ids)))
             cue = ids[max(first - min(CUE_TOKENS, self.chunk_size), opening) : first]
@@ -175,6 +175,12 @@ class Chosen(BasePress):
                 "Use `with press(model):`"
             )
         return Kept.of(scene, torch.nn.functional.pad(mask, (0, scene.tokens - mask.shape[2]), value=True))
+
+
+def _common_start(ids: Tensor, others: Tensor) -> int:
+    """The number of first tokens that the two share."""
+    length = min(len(ids), len(others))
+    return int((ids[:length] == others[:length]).cumprod(0).sum())
 
 
 def _twin(cache: Any) -> Any:

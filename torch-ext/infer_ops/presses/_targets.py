@@ -10,6 +10,7 @@ from .._models import private
 from .._models.layer_kinds import Kind, require_kinds, require_single_runs, text_config
 
 ALLOWED_KINDS = {Kind.FULL, Kind.WINDOW, Kind.CHUNKED, Kind.RECURRENT, Kind.STATELESS}
+KINDS_FOR_THE_CACHE = {Kind.SHARED, Kind.HYBRID}  # `hf.CompressedCache` also takes these
 
 
 class Targets(NamedTuple):
@@ -25,7 +26,8 @@ def find_targets(model: Any) -> Targets:
     config = getattr(model, "config", None)
     if not isinstance(model, Module) or config is None:
         raise TypeError(f"a press takes a transformers model, got {type(model).__name__}")
-    kinds = require_kinds(config, ALLOWED_KINDS, "a press", "Run it without one")
+    require_kinds(config, ALLOWED_KINDS | KINDS_FOR_THE_CACHE, "a press", "Run it without one")
+    kinds = require_kinds(config, ALLOWED_KINDS, "a press", "hf.CompressedCache can, with any press but KVzipPress")
     require_single_runs(config, "a press", "Run it without one")
     if getattr(config, "alibi", False):
         raise NotImplementedError(

@@ -15,7 +15,7 @@ from ._base import BasePress, Budgets, Kwargs, Wrapper, as_press
 from ._layers import Inputs, Memory, adopt, compress_layer
 from ._observed import KEYWORD
 from ._scene import Kept, Scene, per_token, with_call
-from ._scoring import Scorer
+from ._scoring import Needs, Scorer
 
 
 class Tokens(NamedTuple):
@@ -57,32 +57,35 @@ class BlockPress(Wrapper):
         kept = _scoring.kept_count(self.press, scene.tokens)
         places = Kept.of(scene).places
         assert places is not None
-        prompt = Tokens(scene.keys, scene.values, _states_by_head(scene), places[..., None])
+        prompt = Tokens(scene.keys, scene.values, _states_by_head(self.press, scene), places[..., None])
         survivors = prompt.between(0, kept)
         for first in range(kept, scene.tokens, self.block_size):
             end = first + self.block_size
             rivals = survivors.followed_by(prompt.between(first, end))
             mixed_states = rivals.states.transpose(1, 2).flatten(2)
-            own = Scene(scene.module, mixed_states, rivals.keys, rivals.values, None, _up_to(end, scene.kwargs))
+            kwargs = _without_last_queries(max(scene.tokens - end, 0), scene.kwargs)
+            own = Scene(scene.module, mixed_states, rivals.keys, rivals.values, None, kwargs)
             survivors = rivals.best(_scoring.scores_of(self.press, own), kept)
         return Kept(survivors.keys.contiguous(), survivors.values.contiguous(), survivors.places[..., 0])
 
 
-def _states_by_head(scene: Scene) -> Tensor:
+def _states_by_head(scorer: Scorer, scene: Scene) -> Tensor:
     """Each head carries its own slice of the hidden states, so a row of them may mix tokens."""
     heads = scene.keys.shape[1]
-    if scene.hidden_states is None:
+    reads_states = KEYWORD not in scene.kwargs or _scoring.needs_of(scorer) is Needs.INPUTS
+    if scene.hidden_states is None or not reads_states:
         return scene.keys[..., :0]
     if scene.hidden_states.shape[1] != scene.tokens or scene.hidden_states.shape[2] % heads:
         raise NotImplementedError("BlockPress needs hidden states for all tokens, and cuts them evenly among heads")
     return scene.hidden_states.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
-def _up_to(end: int, kwargs: Kwargs) -> Kwargs:
+def _without_last_queries(count: int, kwargs: Kwargs) -> Kwargs:
     """A block is scored by the queries that have been read so far. The mask is for other keys than the survivors."""
     call = kwargs.get(KEYWORD)
     if call is None:
         return kwargs
+    end = call.queries.shape[2] - count
     return with_call(kwargs, call._replace(queries=call.queries[:, :, :end], mask_rows=None))
 
 
