@@ -195,6 +195,18 @@ def test_rotary_embedding_of_one_tensor(ops):
     torch.testing.assert_close(flat, expected)
 
 
+def test_rotary_embedding_stays_inside_its_sequences_and_its_tables(ops):
+    apply = ops.compat.flash_attn.layers.rotary.apply_rotary_emb
+    x = torch.ones(5, 1, 2)
+    half_turns = -torch.ones(3, 1), torch.zeros(3, 1)
+    result = apply(x, *half_turns, cu_seqlens=ints([1, 4], "cpu"), max_seqlen=3)
+    assert result[:, 0, 0].tolist() == [1, -1, -1, -1, 1]
+    with pytest.raises(ValueError, match="cos must have a row for each of 5 positions"):
+        apply(x, *half_turns, cu_seqlens=ints([0, 5], "cpu"), max_seqlen=5)
+    with pytest.raises(ValueError, match="cos must have a row for each of 5 positions"):
+        apply(x[None], *half_turns, seqlen_offsets=ints([0], "cpu"))
+
+
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [

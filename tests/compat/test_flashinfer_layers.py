@@ -159,6 +159,13 @@ def test_rotary_embedding_from_a_cache(flashinfer, is_neox):
 PAGES = [ints(values, "cpu") for values in ([3, 0, 2], [0, 2, 2, 3], [2, 0, 1])]  # of 4: 6, 0 and 1 tokens
 
 
+def test_tokens_outside_every_sequence_are_not_turned(flashinfer):
+    q, k = torch.ones(2, 4, 1, 2)
+    flashinfer.apply_rope_inplace(q, k, ints([1, 3], "cpu"), ints([5], "cpu"))
+    expected = torch.tensor([1, math.cos(5) - math.sin(5), math.cos(6) - math.sin(6), 1])
+    torch.testing.assert_close(q[:, 0, 0], expected)
+
+
 def test_the_places_of_new_tokens(flashinfer):
     lengths = flashinfer.get_seq_lens(*PAGES[1:], 4)
     assert lengths.tolist() == [6, 0, 1]

@@ -168,3 +168,15 @@ def test_a_million_draws_from_one_row_take_little_memory(sampling):
     tokens = sampling.sampling_from_probs(probs, indices)
     assert torch.cuda.max_memory_allocated() - before < 2**29
     assert reference.fits(tokens, torch.tensor(PROBS))
+
+
+@pytest.mark.parametrize(("vocab", "is_lowered"), [(65536, True), (65535, False)])
+def test_top_k_max_lowers_a_tensor_where_the_original_does(ops, vocab, is_lowered):
+    flashinfer = ops.compat.flashinfer
+    logits = torch.zeros(3, vocab)
+    logits[:, 7] = 0.1
+    top_k = torch.tensor([vocab, -1, 50])
+    options = {"top_p": 1.0, "top_k_max": 1, "seed": 0}
+    from_logits = flashinfer.top_k_top_p_sampling_from_logits(logits, top_k, **options)
+    from_probs = flashinfer.top_k_top_p_sampling_from_probs(logits.exp(), top_k, **options)
+    assert (torch.cat([from_logits, from_probs]) == 7).tolist() == [is_lowered] * 6

@@ -22,6 +22,12 @@ def packed(bounds: Tensor, tokens: int) -> Places:
     return Places(sequence, (token - bounds[sequence]).long())
 
 
+def is_inside(bounds: Tensor, tokens: int) -> Tensor:
+    """`[tokens]`: whether each belongs to one of the sequences whose running sum is `bounds`."""
+    token = torch.arange(tokens, device=bounds.device)
+    return (token >= bounds[0]) & (token < bounds[-1])
+
+
 def batched(batch: int, tokens: int, device: torch.device) -> Places:
     """`[batch, tokens]`."""
     return Places(torch.arange(batch, device=device)[:, None], torch.arange(tokens, device=device)[None])

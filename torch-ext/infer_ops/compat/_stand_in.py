@@ -63,6 +63,8 @@ def stand_in(*names: str, folder: str | os.PathLike[str] | None = None) -> Path:
 
     path = _temporary_folder() if folder is None else Path(folder).resolve()
     for name in names:
+        _check_free(path, name)
+    for name in names:
         _write(path, name, ORIGINALS[name])
         sys.modules[name] = ORIGINALS[name].drop_in
     sys.path[:] = _put_first(path, sys.path)
@@ -88,16 +90,19 @@ def _temporary_folder() -> Path:
     return path
 
 
-def _write(folder: Path, name: str, original: Original) -> None:
-    package = sys.modules[__name__.rsplit(".", 2)[0]]
+def _check_free(folder: Path, name: str) -> None:
     module = folder / f"{name}.py"
     is_ours = module.exists() and module.read_text(encoding="utf-8").startswith(MODULE_TEXT.partition("\n")[0])
     if (folder / name).exists() or (module.exists() and not is_ours):
         raise FileExistsError(f"folder already holds another {name}: {folder}")
+
+
+def _write(folder: Path, name: str, original: Original) -> None:
+    package = sys.modules[__name__.rsplit(".", 2)[0]]
     record = folder / f"{original.distribution.replace('-', '_')}-{original.version}.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     metadata = f"Metadata-Version: 2.1\nName: {original.distribution}\nVersion: {original.version}\n"
     (record / "METADATA").write_text(metadata, encoding="utf-8")
     (record / "top_level.txt").write_text(f"{name}\n", encoding="utf-8")
     text = MODULE_TEXT.format(package=package.__name__, file=package.__file__, drop_in=original.drop_in.__name__)
-    module.write_text(text, encoding="utf-8")
+    (folder / f"{name}.py").write_text(text, encoding="utf-8")

@@ -135,8 +135,7 @@ def _new_tokens(
     if bounds is None:
         return NewTokens(k, v, _places.batched(batch, k.shape[1], q.device), k.shape[1], None)
     bounds = check.running_sum("cu_seqlens_k_new", bounds, q.device, batch)
-    token = torch.arange(k.shape[0], device=q.device)
-    is_used = (token >= bounds[0]) & (token < bounds[-1])
+    is_used = _places.is_inside(bounds, k.shape[0])
     return NewTokens(k, v, _places.packed(bounds, k.shape[0]), bounds.diff(), is_used)
 
 

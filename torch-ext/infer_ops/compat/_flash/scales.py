@@ -25,9 +25,9 @@ def read(call: AttentionCall, q: Tensor, options: Options) -> Scales:
     if call.kv.k.dtype in check.FP8:
         logits = _compact(call, "k_descale", options.k_descale)
         values = _compact(call, "v_descale", options.v_descale)
-    if q.dtype in check.FP8 and options.q_descale is not None:
-        of_queries = _compact(call, "q_descale", options.q_descale)
-        logits = of_queries if logits is None or of_queries is None else logits * of_queries
+    of_queries = _compact(call, "q_descale", options.q_descale) if q.dtype in check.FP8 else None
+    if of_queries is not None:
+        logits = of_queries if logits is None else logits * of_queries
     return Scales(logits, values)
 
 

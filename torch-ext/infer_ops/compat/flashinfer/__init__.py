@@ -2,6 +2,8 @@
 
 from .._aliases import serve_under_any_name
 from . import activation, cascade, decode, mla, norm, page, prefill, quantization, rope, sampling, utils
+from . import gemm as gemm
+from . import jit as jit
 from .activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from .cascade import (
     BatchDecodeWithSharedPrefixPagedKVCacheWrapper,

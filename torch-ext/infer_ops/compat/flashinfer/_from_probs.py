@@ -338,4 +338,5 @@ def top_k_top_p_sampling_from_probs(
     out: Tensor | None = None,
 ) -> Drawn:
     call = _sampler.start("probs", probs, indices, order=filter_apply_order, top_k=top_k, top_p=top_p)
+    _sampler.lower_top_k(call, top_k_max, batch_invariant)
     return _sampler.draw(call, generator, check_nan, seed, offset, batch_invariant, out, return_valid)

@@ -14,6 +14,7 @@ from ..._attention import AttentionCall
 from ..._runtime import checks as check
 from ..._runtime import replay
 from .. import _pages, _places, _rotary
+from .utils import get_alibi_slopes
 
 LAYOUTS = ("NHD", "HND")
 POSITION_MODES = ("NONE", "ROPE_LLAMA", "ALIBI")
@@ -118,7 +119,7 @@ def set_positions(call: AttentionCall, mode: str, theta: float | None, scale: fl
     if mode == "ROPE_LLAMA":
         _apply_rope(call, theta, scale)
     elif mode == "ALIBI":
-        call.scoring.alibi_slopes = _alibi_slopes(call.queries.heads, call.queries.q.device)[None]
+        call.scoring.alibi_slopes = get_alibi_slopes(call.queries.heads, call.queries.q.device)[None]
         call.scoring.alibi_signed = True
 
 
@@ -187,12 +188,3 @@ def _apply_rope(call: AttentionCall, theta: float | None, scale: float | None) -
     queries.q = _rotary.rotate(queries.q, *_rotary.tables(query_positions, frequencies))
     kv.k = _rotary.rotate(kv.k.to(queries.q.dtype), *_rotary.tables(key_positions, frequencies))
     kv.v = kv.v.to(queries.q.dtype)
-
-
-def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
-    """A geometric series over the largest power of two of heads. The other heads fall between its terms."""
-    whole = 1
-    while 2 * whole <= heads:
-        whole *= 2
-    head = torch.arange(heads, dtype=torch.float32, device=device)
-    return torch.exp2(torch.where(head < whole, head + 1, head - whole + 0.5) * (-8 / whole))

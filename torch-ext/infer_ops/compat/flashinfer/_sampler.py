@@ -17,6 +17,9 @@ Drawn = Tensor | tuple[Tensor, Tensor]  # the tokens, and with `return_valid` wh
 
 SCRATCH_BYTES = 2**28  # about the most that draws with `indices` take at once
 SEED_STEP = 0x1E3779B97F4A7C15  # between parts of a call, in each of which the rows are numbered from 0
+# The original reads `top_k_max` only within these limits.
+MOST_TOP_K_MAX = 256
+LEAST_VOCAB_FOR_TOP_K_MAX = 65536
 
 
 def start(
@@ -55,6 +58,16 @@ def _for_outputs(call: Sampling, name: str, value: Tensor, by_output: bool) -> T
         return value
     check.tensor(name, value, (value.dtype,), call.logits.device)
     return value[indices.clamp(0, inputs - 1)]
+
+
+def lower_top_k(call: Sampling, top_k_max: int | None, batch_invariant: bool) -> None:
+    """Where the original does so, `top_k_max` replaces a tensor's larger entries, and those that keep all tokens."""
+    top_k = call.parameters.top_k.tensor
+    if top_k_max is None or top_k is None or call.conventions.joint or check.flag("batch_invariant", batch_invariant):
+        return
+    bound = check.integer("top_k_max", top_k_max)
+    if 0 < bound <= MOST_TOP_K_MAX and call.vocab >= LEAST_VOCAB_FOR_TOP_K_MAX:
+        arguments.set_parameters(call, top_k=top_k.masked_fill((top_k <= 0) | (top_k > bound), bound))
 
 
 def result(call: Sampling, name: str, given: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:

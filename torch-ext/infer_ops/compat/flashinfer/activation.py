@@ -6,8 +6,11 @@ from ..._fused import arguments
 from ..._fused.call import ActivationCall
 from ..._fused.op import ACTIVATION
 from . import _results
+from .jit.core import spec_generator
 
 __all__ = ["gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul"]
+
+gen_act_and_mul_module = spec_generator("act_and_mul")
 
 
 def silu_and_mul(input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None) -> Tensor:

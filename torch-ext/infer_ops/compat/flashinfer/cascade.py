@@ -15,6 +15,7 @@ from ._shared_prefix import (
     BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
     BatchPrefillWithSharedPrefixPagedKVCacheWrapper,
 )
+from .jit.core import spec_generator
 
 __all__ = [
     "BatchDecodeWithSharedPrefixPagedKVCacheWrapper",
@@ -24,6 +25,8 @@ __all__ = [
     "merge_state_in_place",
     "merge_states",
 ]
+
+gen_cascade_module = spec_generator("cascade")
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,8 @@ from ..._runtime import checks as check
 from . import _buffers, _plan, _wrapper
 from ._plan import Cache, Dtype, Plan, Scale
 from ._single import single_decode_with_kv_cache
+from .jit.attention import gen_batch_decode_module as gen_batch_decode_module
+from .jit.attention import gen_single_decode_module as gen_single_decode_module
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",

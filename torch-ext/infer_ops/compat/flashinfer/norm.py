@@ -10,6 +10,7 @@ from ..._fused.op import RMS_NORM
 from ..._runtime import checks as check
 from ..._runtime import replay
 from . import _results
+from .jit.core import spec_generator
 
 __all__ = [
     "fused_add_rmsnorm",
@@ -20,6 +21,8 @@ __all__ = [
     "rmsnorm",
     "rmsnorm_quant",
 ]
+
+gen_norm_module = spec_generator("norm")
 
 
 def rmsnorm(

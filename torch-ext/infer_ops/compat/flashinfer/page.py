@@ -8,8 +8,11 @@ from ...kv_cache import write_kv
 from .. import _places
 from . import _plan, _request
 from ._plan import Cache
+from .jit.core import spec_generator
 
 __all__ = ["append_paged_kv_cache", "append_paged_mla_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
+
+gen_page_module = spec_generator("page")
 
 
 def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) -> Tensor:
@@ -47,9 +50,9 @@ def get_batch_indices_positions(
     counts = bounds.diff()
     is_outside = (offset < 0) | (offset >= counts[request])
     position = (seq_lens - counts)[request] + offset
-    return batch_indices.copy_(request.masked_fill(is_outside, -1)), positions.copy_(
-        position.masked_fill(is_outside, 0)
-    )
+    batch_indices.copy_(request.masked_fill(is_outside, -1))
+    positions.copy_(position.masked_fill(is_outside, 0))
+    return batch_indices, positions
 
 
 def append_paged_kv_cache(

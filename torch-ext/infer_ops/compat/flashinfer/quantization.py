@@ -5,8 +5,11 @@ from torch import Tensor
 
 from ..._runtime import checks as check
 from .. import _places
+from .jit.core import spec_generator
 
 __all__ = ["packbits", "segment_packbits"]
+
+gen_quantization_module = spec_generator("quantization")
 
 _BITS = (torch.bool, torch.uint8)
 

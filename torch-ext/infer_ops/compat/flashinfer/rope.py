@@ -2,11 +2,13 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from ... import fused
 from ..._runtime import checks as check
 from .. import _places, _rotary
+from .jit.core import spec_generator
 
 __all__ = [
     "apply_llama31_rope",
@@ -20,6 +22,8 @@ __all__ = [
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
 ]
+
+gen_rope_module = spec_generator("rope")
 
 
 def apply_rope_with_cos_sin_cache(
@@ -245,11 +249,15 @@ def _by_head(name: str, tensor: Tensor, head_size: int) -> Tensor:
 
 
 def _positions(q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
+    """A token outside every sequence gets position 0, which leaves it as it is."""
     check.tensor("q", q, check.FLOATS, dims=(3,))
     indptr = check.running_sum("indptr", indptr, q.device)
     offsets = check.vector("offsets", offsets, q.device, indptr.shape[0] - 1)
+    if offsets.shape[0] == 0:
+        return offsets.new_zeros(q.shape[0])
     sequence, offset = _places.packed(indptr, q.shape[0])
-    return offsets[sequence] + offset
+    is_inside = _places.is_inside(indptr, q.shape[0])
+    return torch.where(is_inside, offsets[sequence] + offset, 0)
 
 
 def _frequencies(q: Tensor, rotary_dim: int | None, scale: float, theta: float) -> _rotary.Frequencies:

@@ -6,7 +6,9 @@ Args:
     indices: each output's row of the input. The tokens then have its dtype.
     batch_invariant: a row's token depends only on its own values, seed and offset. One with no possible token gets -1.
     out: a contiguous tensor for the tokens.
-    top_k_max: a bound on `top_k` for the original's fast path. Like `deterministic`, it changes nothing.
+    top_k_max: a bound on a `top_k` tensor. As in the original, it lowers the entries above it only if it is at most
+        256, with 65,536 tokens or more, in the order "top_k_first", and without `batch_invariant`.
+    deterministic: changes nothing, since results always are.
 """
 
 from typing import Literal, overload
@@ -25,6 +27,7 @@ from ._from_probs import (
 )
 from ._sampler import Seed
 from ._speculative import chain_speculative_sampling
+from .jit.core import spec_generator
 
 __all__ = [
     "chain_speculative_sampling",
@@ -40,6 +43,8 @@ __all__ = [
     "top_p_renorm_probs",
     "top_p_sampling_from_probs",
 ]
+
+gen_sampling_module = spec_generator("sampling")
 
 
 def softmax(
@@ -225,6 +230,7 @@ def top_k_top_p_sampling_from_logits(
     call = _sampler.start(
         "logits", logits, indices, order=filter_apply_order, temperature=temperature, top_k=top_k, top_p=top_p
     )
+    _sampler.lower_top_k(call, top_k_max, batch_invariant)
     logprobs = []
     kept = None
     if check.flag("return_logprob", return_logprob) or logprob_out is not None:

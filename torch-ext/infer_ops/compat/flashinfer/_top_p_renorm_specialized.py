@@ -1,0 +1,1 @@
+"""Empty, since we lack this kernel of FlashInfer's. Its sampling tests import the module."""
