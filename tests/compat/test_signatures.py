@@ -31,6 +31,7 @@ SOURCES = {
     "flash_attn_3": ("flash_attn", ["hopper/flash_attn_interface.py"]),
     "vllm_flash_attn": ("vllm", ["vllm/vllm_flash_attn/flash_attn_interface.py"]),
     "sglang": ("sglang", [SGLANG + "extend_attention.py", SGLANG + "decode_attention.py"]),
+    "sgl_kernel": ("sglang", [f"sglang/kernels/ops/speculative/{name}.py" for name in ("sampling", "tree")]),
 }
 # In the originals these are assigned or imported, and have no signature in the text.
 ASSIGNED = {"has_flashinfer_jit_cache", "index_first_axis", "single_prefill_with_kv_cache_return_lse"}
