@@ -75,7 +75,7 @@ def write(
 ) -> None:
     """Appends tokens to their sequences, and seals the pages that they fill.
 
-    To take back up to 128 of a sequence's latest tokens, such as rejected drafts, lower its length.
+    To take tokens back, such as rejected drafts, lower the sequence's length: to at most 128 below its greatest so far.
 
     Args:
         k: `[B, T, Hkv, D]`; `[B, Hkv, D]` for one token a sequence; or `[T, Hkv, D]`, packed with `cu_seqlens`.
