@@ -201,6 +201,7 @@ VERSION_2 = {
     "PagedCache-2-fp8": ("gemma2", {"kv_format": "fp8"}),
     "PagedCache-2-int4": ("gemma2", {"kv_format": "int4"}),
     "PagedCache-2-hybrid": ("lfm2", {}),
+    "OffloadedCache-2-fp8": ("gemma2", {"kv_format": "fp8"}),  # with a checksum, and a digest of the weights
     "OffloadedCache-2-int4": ("gemma2", {"kv_format": "int4"}),
     "OffloadedCache-2-hybrid": ("lfm2", {}),
     "CompressedCache-2-budget": ("gemma2", {"budget": 24, "chunk_size": 10, "kv_format": "fp8"}),
@@ -222,7 +223,7 @@ def like_version_2(ops, name):
 
 
 @pytest.mark.parametrize("name", VERSION_2)
-@pytest.mark.filterwarnings("error:this PagedCache was saved")
+@pytest.mark.filterwarnings("error:this .*Cache was")
 def test_files_of_format_version_2_still_open(ops, name, passes):
     """Never write these files again either. Another CPU may round a few quantised numbers the other way."""
     model, rows, cache = like_version_2(ops, name)
