@@ -115,10 +115,12 @@ def word_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
 
 
-def real_model_folder(name=REAL_MODEL):
-    from huggingface_hub import snapshot_download
+def real_model(name=REAL_MODEL):
+    """The name, once the weights are in the cache. The test is skipped if they cannot be downloaded."""
+    from huggingface_hub import hf_hub_download
 
     try:
-        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], etag_timeout=10)
+        hf_hub_download(name, "model.safetensors")
     except Exception as error:  # each release of the client has its own errors for a missing network
         pytest.skip(f"{name} cannot be had: {type(error).__name__}")
+    return name

@@ -291,9 +291,9 @@ def test_bf16_logits_are_no_further_from_fp32_than_transformers_own(ops, family,
 @pytest.mark.model
 @pytest.mark.parametrize(("device_name", "rows"), ON_GPU)
 def test_bf16_logits_of_a_real_model(ops, device_name, rows):
-    folder = models.real_model_folder()
-    model = models.transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device_name)
-    tokenizer = models.transformers.AutoTokenizer.from_pretrained(folder)
+    name = models.real_model()
+    model = models.transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device_name)
+    tokenizer = models.transformers.AutoTokenizer.from_pretrained(name)
     texts = [f"In the year {1000 + 31 * row}, the people of the valley" for row in range(32)]
     ours, theirs = bf16_errors(ops, model, tokenizer(texts, return_tensors="pt").input_ids.to(device_name), rows)
     assert ours <= theirs

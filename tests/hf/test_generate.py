@@ -180,9 +180,9 @@ def test_a_compressed_cache(ops):
 
 @pytest.mark.model
 def test_the_real_model(ops):
-    folder = models.real_model_folder()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    name = models.real_model()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     questions = ["Repeat this: the tide turns at noon, and the ferry leaves at one.", "What is 2 + 2?"]
     chats = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}] for text in questions]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")

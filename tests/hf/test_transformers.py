@@ -275,14 +275,14 @@ def test_continuous_batching_by_repo_name(by_repo):
 
 @pytest.mark.model
 def test_a_real_model(route):
-    folder = models.real_model_folder()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    name = models.real_model()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     texts = ["The capital of France is", "Water boils at a temperature that depends on the pressure of the"]
     inputs = tokenizer(texts, padding=True, return_tensors="pt").to(BEST)
     logits = []
-    for name in "eager", route:
-        options = {"dtype": torch.float32, "attn_implementation": name, "allow_all_kernels": True}
+    for attention in "eager", route:
+        options = {"dtype": torch.float32, "attn_implementation": attention, "allow_all_kernels": True}
         with torch.no_grad():
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(BEST)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, **options).to(BEST)
             logits.append(model(**inputs).logits[inputs.attention_mask.bool()])
     torch.testing.assert_close(logits[1], logits[0], rtol=1e-3, atol=1e-3)

@@ -18,11 +18,11 @@ def their_filters(ids, logits, temperature, top_k, top_p, min_p, repetition=1.0)
 
 @pytest.fixture(scope="module")
 def real_logits():
-    folder = models.real_model_folder()
+    name = models.real_model()
     text = "The old lighthouse keeper opened his log and wrote:"
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     with torch.no_grad():
-        logits = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits[0]
+        logits = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits[0]
     return ids.expand(3, -1), logits[[0, 4, -1]]
 
 

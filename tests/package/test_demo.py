@@ -141,7 +141,7 @@ def test_the_default_package_is_the_local_build(tmp_path, monkeypatch):
 
 @pytest.mark.model
 def test_the_real_model_finds_the_answer(demo):
-    out, _ = demo("--model", models.real_model_folder(), "--speculate")
+    out, _ = demo("--model", models.real_model(), "--speculate")
     assert re.search(r"^Prompt: +1,\d\d\d tokens", out, re.MULTILINE)
     assert re.search(r"^Answer:.*Marmalade", out, re.MULTILINE)
     assert re.search(r"^Accepted: +[1-9]", out, re.MULTILINE)
@@ -164,7 +164,7 @@ def test_a_file_that_is_no_image(demo, files, capsys):
 def test_the_real_model_sees_an_image(demo, tmp_path):
     pytest.importorskip("PIL.Image").new("RGB", (256, 16), "red").save(tmp_path / "red.png")
     (tmp_path / "prompt.txt").write_text("What colour is this?")
-    folder = models.real_model_folder(models.REAL_IMAGE_MODEL)
-    files = "--model", folder, "--image", tmp_path / "red.png", "--prompt-file", tmp_path / "prompt.txt"
+    name = models.real_model(models.REAL_IMAGE_MODEL)
+    files = "--model", name, "--image", tmp_path / "red.png", "--prompt-file", tmp_path / "prompt.txt"
     out, _ = demo(*files, "--max-new-tokens", 8)
     assert re.search(r"^Answer:.*red", out, re.MULTILINE | re.IGNORECASE)

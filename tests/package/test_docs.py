@@ -51,11 +51,11 @@ def test_examples_run(ops, repo_id, page):
 
 @pytest.fixture(scope="module")
 def real_model():
-    """Its folder and its tokenizer. Each page loads the weights again, since an example may change the model."""
+    """Its name and its tokenizer. Each page loads the weights again, since an example may change the model."""
     import models
 
-    folder = models.real_model_folder()
-    return folder, models.transformers.AutoTokenizer.from_pretrained(folder)
+    name = models.real_model()
+    return name, models.transformers.AutoTokenizer.from_pretrained(name)
 
 
 @pytest.mark.model
@@ -64,18 +64,18 @@ def test_examples_with_a_model_run(ops, repo_id, real_model, page):
     import models
 
     transformers = models.transformers
-    folder, tokenizer = real_model
-    names = {"ops": ops, "torch": torch, "device": DEVICE, "__name__": __name__, "name": folder, "tokenizer": tokenizer}
+    name, tokenizer = real_model
+    names = {"ops": ops, "torch": torch, "device": DEVICE, "__name__": __name__, "name": name, "tokenizer": tokenizer}
     names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
-    names["model"] = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=ops.hf.register())
+    names["model"] = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation=ops.hf.register())
     names["ids"] = tokenizer("One, two, three,", return_tensors="pt").input_ids
     for example in examples(page):
         if "allow_all_kernels" in example and not transformers.integrations.hub_kernels.is_kernels_available():
             pytest.skip("this release of transformers needs another release of kernels")
         if models.REAL_IMAGE_MODEL in example:
             pytest.importorskip("PIL")
-            example = example.replace(models.REAL_IMAGE_MODEL, models.real_model_folder(models.REAL_IMAGE_MODEL))
-        run(page, example.replace(models.REAL_MODEL, folder), names, repo_id)
+            models.real_model(models.REAL_IMAGE_MODEL)
+        run(page, example, names, repo_id)
 
 
 def test_no_example_escapes_under_another_label():

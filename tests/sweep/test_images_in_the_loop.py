@@ -168,10 +168,10 @@ def test_blocks_in_a_4_bit_cache(ops):
 @pytest.mark.sweep
 def test_a_real_model_sees_each_image(ops):
     image = pytest.importorskip("PIL.Image")
-    folder = models.real_model_folder(models.REAL_IMAGE_MODEL)
+    name = models.real_model(models.REAL_IMAGE_MODEL)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    processor = models.transformers.AutoProcessor.from_pretrained(folder, do_image_splitting=False, padding_side="left")
-    model = models.transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).to(device)
+    processor = models.transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False, padding_side="left")
+    model = models.transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).to(device)
     content = [{"type": "image"}, {"type": "text", "text": "What colour is this?"}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     cache = {CACHE: ops.hf.PagedCache(model.config)}
