@@ -2,12 +2,15 @@ import collections
 import functools
 
 import torch
+from vllm.model_executor.layers import utils as linear_maps
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 import infer_ops
 
 # Binds memory to a NUMA node. It is in the CPU extension, which the CUDA wheel lacks.
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+# So are the products that vLLM chooses for bf16 on a CPU with AMX.
+linear_maps.check_cpu_sgl_kernel = lambda outputs, inputs, dtype: False
 
 PAGED_ATTENTION = infer_ops.paged_attention
 
