@@ -21,14 +21,33 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - name: Run every check that needs no GPU
+      - name: Run the checks that need no GPU
         run: bash .ci/run
         env:
           PIP_NO_CACHE_DIR: "1" # torch's wheels would take gigabytes of the runner's disk twice
 
+  # .ci/run has time for only a part of each of these.
+  test-in-full:
+    strategy:
+      matrix:
+        target: [test-compile, test-oldest]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make ${{ matrix.target }}
+        env:
+          PIP_NO_CACHE_DIR: "1"
+
   publish:
     if: github.ref_type == 'tag'
-    needs: test
+    needs: [test, test-in-full]
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     concurrency: publish # all tags of one version write to the same branch of the Hub
