@@ -11,8 +11,8 @@ import tiny
 import torch
 
 import models
+from engine_fixtures import passes, place, poisoned_pages, small_pages  # noqa: F401
 from generation import alone, run
-from hf.conftest import passes, place, poisoned_pages, small_pages  # noqa: F401
 from models import CACHE
 
 pytestmark = pytest.mark.filterwarnings("error:hf.generate runs transformers")
