@@ -32,13 +32,20 @@ def _mark(row: Row, first: tl.tensor, flags: tl.tensor, SPEC: tl.constexpr) -> N
 
 
 @triton.jit
-def _list_marks(row: Row, length: tl.tensor, target: tl.tensor, limit: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def _list_marks(
+    row: Row,
+    length: tl.tensor,
+    target: tl.tensor,
+    limit: tl.tensor,
+    SPEC: tl.constexpr,
+    AT_ONCE: tl.constexpr = THREADS,
+) -> tl.tensor:
     """Lists the set bits of the bitmap's `length` words in order, and counts them. It gives up past `limit`."""
     tl.debug_barrier()
     first = tl.full([], 0, tl.int32)
     size = tl.full([], 0, tl.int32)
     while (first < length) & (size <= limit):
-        word_index = first + tl.arange(0, THREADS)
+        word_index = first + tl.arange(0, AT_ONCE)
         stored = tl.load(_list(row, SPEC) + CANDIDATES + word_index, word_index < length, 0.0)
         words = stored.to(tl.int32, bitcast=True)
         counts = bits.count(words)
@@ -49,7 +56,7 @@ def _list_marks(row: Row, length: tl.tensor, target: tl.tensor, limit: tl.tensor
             tl.store(target + place, position.to(tl.float32), (words != 0) & (place < limit))
             words &= words - 1
             place += 1
-        first += THREADS
+        first += AT_ONCE
         size += tl.sum(counts, 0)
     tl.debug_barrier()
     return size
@@ -122,7 +129,8 @@ def weigh_groups(row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, TIES: tl
 def _add_each(sums: tl.tuple, levels: tl.tuple, logits: tl.tensor, units: tl.tensor) -> tl.tuple:
     added = ()
     for n in tl.static_range(len(levels)):
-        added = added + (sums[n] + _fold(tl.where(logits >= levels[n], units, 0.0)),)
+        # A product is quicker than a choice, which would wait for the same unit as the comparison.
+        added = added + (sums[n] + _fold((logits >= levels[n]).to(tl.float32) * units),)
     return added
 
 
@@ -160,6 +168,29 @@ def gather(row: Row, active: tl.tensor, low: tl.tensor, high: tl.tensor, SPEC: t
         fetched, token, logits = _advance(row, fetched, first, active, SPEC)
         _mark(row, first * WORDS, (logits >= low) & ~(logits >= high), SPEC)  # `high` may be NaN
     return _list_marks(row, active * WORDS, _list(row, SPEC), CANDIDATES, SPEC)
+
+
+@triton.jit
+def mark_and_measure(
+    row: Row, top: tl.tensor, active: tl.tensor, low: tl.tensor, high: tl.tensor, SPEC: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """Marks the logits in `[low, high)` for `list_marked`. Returns the counts, then the weights, that reach the two."""
+    zeros = tl.zeros([SPEC.tile * SPEC.width // 4], tl.float32)
+    counts = (zeros, zeros)
+    weights = (zeros, zeros)
+    fetched = _fetch(row, 0, active, SPEC)
+    for first in range(0, active, SPEC.tile):
+        fetched, token, logits = _advance(row, fetched, first, active, SPEC)
+        counts = _add_each(counts, (low, high), logits, 1.0)
+        weights = _add_each(weights, (low, high), logits, rows.weight(logits, top, row, SPEC))
+        _mark(row, first * (SPEC.width // 32), (logits >= low) & ~(logits >= high), SPEC)
+    return [tl.sum(each, 0) for each in counts], [tl.sum(each, 0) for each in weights]
+
+
+@triton.jit
+def list_marked(row: Row, active: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """As the end of `gather`, in the longer steps that suit a few marks in a whole row."""
+    return _list_marks(row, active * (SPEC.width // 32), _list(row, SPEC), CANDIDATES, SPEC, 4 * THREADS)
 
 
 @triton.jit
