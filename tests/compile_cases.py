@@ -207,7 +207,8 @@ def fused(ops):
 
 def int4(ops):
     """Decode at each head dim and tile height, split and planned; writing; and prefill in pieces."""
-    for dim, group, tokens, dtype in (64, 16, 1, BF16), (128, 4, 1, BF16), (128, 4, 5, FP16), (256, 8, 4, BF16):
+    decodes = (64, 16, 1, BF16), (64, 8, 4, BF16), (128, 4, 1, BF16), (128, 4, 5, FP16), (256, 8, 4, BF16)
+    for dim, group, tokens, dtype in decodes:
         cache = ops.int4.allocate(3, 2, 2, dim, dtype=dtype)
         options = {"softcap": 9.0, "sinks": empty(2 * group), "window": 999} if dim == 64 else {}
         ops.int4.attention(

@@ -163,8 +163,18 @@ def test_windows_caps_sinks_and_ranges(ops, device, packed):
     Cached(ops, batch).attend(packed, key_ranges=ranges if packed else ranges.view(2, 20, 2))
 
 
-def test_a_long_sequence_among_short_ones_is_split(ops, device):
-    lengths = [(1, 40), (1, 5000 if device.type == "cpu" else 70000), (1, 200)]
+@pytest.mark.parametrize("queries", [5, 6])
+def test_a_tile_of_two_strips(ops, device, queries):
+    """17 to 24 rows. Only the second strip's queries reach the new page of the first sequence."""
+    batch = Batch(device, [(queries, 380 + queries), (queries, 140)], (4, 1), (128, 128))
+    ranges = batch.key_ranges("any")[0]
+    Cached(ops, batch).attend(window=200, softcap=2.0, sinks=batch.randn(4))
+    Cached(ops, batch).attend(key_ranges=ranges.view(2, queries, 2))
+
+
+@pytest.mark.parametrize("queries", [1, 10])
+def test_a_long_sequence_among_short_ones_is_split(ops, device, queries):
+    lengths = [(queries, 40), (queries, 5000 if device.type == "cpu" else 70000), (queries, 200)]
     Cached(ops, Batch(device, lengths, (2, 1))).attend(sinks=torch.ones(2, device=device))
 
 

@@ -91,6 +91,7 @@ class Int4Spec(Constant):
     group: int
     layout: Int4Layout
     rows: int
+    first_strip: int  # the rows in it. Any others make a second strip: see int4/sweep.py
     keys: int = field()  # in a block, which lies within one page
     open_keys: int  # the same for exact keys
     k_block: int  # a power of two that covers a quarter of the channels

@@ -18,6 +18,7 @@ from . import splits
 MAX_TOKENS = 64  # of a sequence. For more, expanding the keys costs less
 WARPS = 2  # a quarter of 128 channels is two tiles of the product with the values
 PER_CORE = 4  # by their registers
+STRIPS = (16, 8)  # the rows of the one tile that is no power of two
 
 _make_spec: Callable[..., Int4Spec] = functools.cache(Int4Spec)
 
@@ -33,9 +34,11 @@ def choose_tiles(card: Card, rows_per_sequence: int, k_dim: int, v_dim: int) -> 
     k_block = max(power_of_two(layout.k_words), 16)
     v_block = max(power_of_two(layout.v_words), 16)
     width = max(k_block, v_block)
-    least_rows = 8 if card.arch else 16
+    least_rows = 8 if card.arch or card.interpreted else 16
     most_rows = 32 if width <= 32 else 16
     rows = min(max(power_of_two(rows_per_sequence), least_rows), most_rows)
+    if rows == 32 and least_rows == 8 and rows_per_sequence <= sum(STRIPS):
+        rows = sum(STRIPS)
     keys = int4.PAGE if width <= 64 else 32
     block_bytes = 2 * keys * (k_block + v_block) + 16 * k_block + 4 * keys
     shared_bytes = block_bytes + 2 * rows * (keys + 4 * k_block) + 2048
@@ -73,6 +76,7 @@ def attend(call: AttentionCall, card: Card) -> None:
         group=call.group,
         layout=int4.layout(queries.dim, kv.v_dim),
         rows=tiles.rows,
+        first_strip=STRIPS[0] if tiles.rows == sum(STRIPS) else tiles.rows,
         keys=tiles.keys,
         open_keys=32 if tiles.v_block * queries.q.element_size() <= 512 else 16,
         k_block=tiles.qk_main // 4,

@@ -29,6 +29,59 @@ _INTEGERS = [
 _POINTERS = ["lse", "carry_lse", "kv_lens", "page_table", "open_table", "key_ranges", "sinks"]
 
 
+@triton.jit
+def _cut_into_strips(SPEC: tl.constexpr) -> tl.tuple:
+    """For each strip, the numbers of its rows within the tile."""
+    strips = (tl.arange(0, SPEC.first_strip),)
+    if SPEC.rows > SPEC.first_strip:
+        strips = strips + (tl.arange(SPEC.first_strip, SPEC.rows),)
+    return strips
+
+
+@triton.jit
+def _find_rows(
+    row: tl.tensor,
+    q: View,
+    sequence: tl.tensor,
+    kv_head: tl.tensor,
+    q_count: tl.tensor,
+    length: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    key_ranges: tl.tensor | None,  # from the sequence's first query on
+    GROUP: tl.constexpr,
+) -> Rows:
+    token = row // GROUP
+    head = kv_head * GROUP + row % GROUP
+    valid = token < q_count
+    position = length - q_count + token
+    first = tl.maximum(reach.first_key(position, left), 0)
+    end = tl.minimum(reach.last_key(position, right) + 1, length)
+    if key_ranges is not None:
+        first = tl.maximum(first, reach.clamp(tl.load(key_ranges + 2 * token, valid, 0)))
+        end = tl.minimum(end, reach.clamp(tl.load(key_ranges + 2 * token + 1, valid, 0)))
+    open_from = tl.where(right > 0, length, tl.maximum(position, 0)) // PAGE * PAGE
+    return Rows(token, head, row_starts(q, sequence, token, head), valid, first, end, open_from)
+
+
+@triton.jit
+def _bounds(strips: tl.tuple) -> tuple[tl.tensor, ...]:
+    """The first key and the end of those that some row reads from sealed pages, and then from open pages."""
+    sealed_low = reach.NO_KEY
+    sealed_high = 0
+    open_low = reach.NO_KEY
+    open_high = 0
+    for n in tl.static_range(len(strips)):
+        rows = strips[n]
+        low, high, _, _ = reach.bounds(rows.first, tl.minimum(rows.end, rows.open_from), rows.valid)
+        sealed_low = tl.minimum(sealed_low, low)
+        sealed_high = tl.maximum(sealed_high, high)
+        low, high, _, _ = reach.bounds(tl.maximum(rows.first, rows.open_from), rows.end, rows.valid)
+        open_low = tl.minimum(open_low, low)
+        open_high = tl.maximum(open_high, high)
+    return sealed_low, sealed_high, open_low, open_high
+
+
 @triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
 def attend(
     q: View,
@@ -82,23 +135,15 @@ def attend(
         return
 
     length = read_length(kv_lens + sequence, capacity)
-    row = tile * ROWS + tl.arange(0, ROWS)
-    token = row // GROUP
-    head = kv_head * GROUP + row % GROUP
-    valid = token < q_count
-    position = length - q_count + token
-    first = tl.maximum(reach.first_key(position, left), 0)
-    end = tl.minimum(reach.last_key(position, right) + 1, length)
-    if key_ranges is not None:
-        own_ranges = key_ranges + 2 * (sequence * tokens + token)
-        first = tl.maximum(first, reach.clamp(tl.load(own_ranges, valid, 0)))
-        end = tl.minimum(end, reach.clamp(tl.load(own_ranges + 1, valid, 0)))
-    open_from = tl.where(right > 0, length, tl.maximum(position, 0)) // PAGE * PAGE
-    rows = Rows(row_starts(q, sequence, token, head), valid, first, end, open_from)
+    own_ranges = None if key_ranges is None else key_ranges + 2 * sequence * tokens
+    in_tile = _cut_into_strips(SPEC)
+    strips = [
+        _find_rows(tile * ROWS + row, q, sequence, kv_head, q_count, length, left, right, own_ranges, GROUP)
+        for row in in_tile
+    ]
     scales = Scales(scale * LOG2_E, softcap * LOG2_E)
 
-    sealed_low, sealed_high, _, _ = reach.bounds(first, tl.minimum(end, open_from), valid)
-    open_low, open_high, _, _ = reach.bounds(tl.maximum(first, open_from), end, valid)
+    sealed_low, sealed_high, open_low, open_high = _bounds(strips)
     first_block = sealed_low // SPEC.keys
     blocks = tl.maximum(tl.cdiv(sealed_high, SPEC.keys) - first_block, 0)
     work = blocks + tl.maximum(open_high - open_low, 0) * OPEN_COST // SPEC.keys
@@ -107,54 +152,54 @@ def attend(
 
     head_start = sealed + kv_head * LAYOUT.words
     table = page_table + sequence.to(tl.int64) * table_stride
-    acc, peak, total = over_sealed(rows, scales, head_start, table, pages, own_first, own_end, SPEC)
+    states = over_sealed(strips, scales, head_start, table, pages, own_first, own_end, SPEC)
     open_table += sequence.to(tl.int64) * open_stride
     open_high = tl.where(split == splits - 1, open_high, 0)
-    acc, peak, total = over_open(
-        acc,
-        peak,
-        total,
-        rows,
-        scales,
-        open_k,
-        open_v,
-        kv_head,
-        open_table,
-        open_width,
-        open_pages,
-        open_low,
-        open_high,
-        SPEC,
-    )
+    for n in tl.static_range(len(strips)):
+        rows = strips[n]
+        acc, peak, total = over_open(
+            states[n],
+            rows,
+            scales,
+            open_k,
+            open_v,
+            kv_head,
+            open_table,
+            open_width,
+            open_pages,
+            open_low,
+            open_high,
+            SPEC,
+        )
 
-    decay = 1.0
-    if sinks is not None:
-        sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
-        peak, total, decay, _ = segments.shares(peak, total, sink, 1.0)
-    flat_row = (sequence * tokens + token).to(tl.int64) * (KV_HEADS * GROUP) + head
-    if carry is not None:
-        carried_lse = tl.load(carry_lse + flat_row, valid & (split == 0), float("-inf")) * LOG2_E
-        peak, total, own_weight, carried_weight = segments.shares(peak, total, carried_lse, 1.0)
-        decay *= own_weight
-    normaliser, row_lse = softmax.finish(peak, total)
-
-    place = flat_row * splits + split
-    if plan is not None:
-        place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
-    word = tl.arange(0, V_BLOCK)[:, None]
-    for quarter in tl.static_range(4):
-        channel = quarter * LAYOUT.v_words + word
-        inside = valid[None, :] & (word < LAYOUT.v_words) & (channel < LAYOUT.v_dim)
-        result = acc[quarter] * (normaliser * decay)[None, :]
+        decay = 1.0
+        if sinks is not None:
+            sink = tl.where(split == 0, tl.load(sinks + rows.head).to(tl.float32) * LOG2_E, float("-inf"))
+            peak, total, decay, _ = segments.shares(peak, total, sink, 1.0)
+        flat_row = (sequence * tokens + rows.token).to(tl.int64) * (KV_HEADS * GROUP) + rows.head
         if carry is not None:
-            carry_rows = row_starts(carry, sequence, token, head)[None, :]
-            carried = tl.load(carry_rows + channel, inside & (carried_lse != float("-inf"))[None, :], 0.0)
-            result += carried * (normaliser * carried_weight)[None, :]
+            carried_lse = tl.load(carry_lse + flat_row, rows.valid & (split == 0), float("-inf")) * LOG2_E
+            peak, total, own_weight, carried_weight = segments.shares(peak, total, carried_lse, 1.0)
+            decay *= own_weight
+        normaliser, row_lse = softmax.finish(peak, total)
+
+        place = flat_row * splits + split
+        if plan is not None:
+            place = (slot.to(tl.int64) * KV_HEADS + kv_head) * ROWS + in_tile[n]
+        word = tl.arange(0, V_BLOCK)[:, None]
+        for quarter in tl.static_range(4):
+            channel = quarter * LAYOUT.v_words + word
+            inside = rows.valid[None, :] & (word < LAYOUT.v_words) & (channel < LAYOUT.v_dim)
+            result = acc[quarter] * (normaliser * decay)[None, :]
+            if carry is not None:
+                carry_rows = row_starts(carry, sequence, rows.token, rows.head)[None, :]
+                carried = tl.load(carry_rows + channel, inside & (carried_lse != float("-inf"))[None, :], 0.0)
+                result += carried * (normaliser * carried_weight)[None, :]
+            if splits > 1:
+                tl.store(split_out + place[None, :] * LAYOUT.v_dim + channel, result, inside)
+            else:
+                tl.store(row_starts(out, sequence, rows.token, rows.head)[None, :] + channel, result, inside)
         if splits > 1:
-            tl.store(split_out + place[None, :] * LAYOUT.v_dim + channel, result, inside)
-        else:
-            tl.store(row_starts(out, sequence, token, head)[None, :] + channel, result, inside)
-    if splits > 1:
-        tl.store(split_lse + place, row_lse, valid)
-    elif lse is not None:
-        tl.store(lse + flat_row, row_lse, valid)
+            tl.store(split_lse + place, row_lse, rows.valid)
+        elif lse is not None:
+            tl.store(lse + flat_row, row_lse, rows.valid)

@@ -2,6 +2,8 @@
 
 Keys are the left operand of each product, and the tile's rows its columns. So a group of four heads is padded to
 eight columns, not to sixteen rows. Channels come in the four quarters that a word of codes holds.
+
+A tile is one or two *strips* of rows, each a power of two. So 20 rows are padded to 16 + 8, and not to 32.
 """
 
 from typing import Any, NamedTuple
@@ -16,20 +18,33 @@ from ...._kv.kernels.seal import find_page
 from ...._runtime.kernels.specs import View
 from ..common import reach
 from ..common.logits import soft_cap
-from ..common.softmax import FLOOR
+from ..common.softmax import FLOOR, State
 
 SCALE_SPREAD = tl.constexpr(2.0**-40)
 OPEN_CHANNELS = tl.constexpr(64)  # of the exact keys, in one product
 
 
 class Rows(NamedTuple):
-    """One entry for each row of the tile."""
+    """One entry for each row of a strip."""
 
+    token: Any
+    head: Any
     starts: Any  # the address of its query
     valid: Any
     first: Any  # the first key that it sees
     end: Any
     open_from: Any  # the first key of its own page. It reads the earlier ones from sealed pages
+
+
+class Strip(NamedTuple):
+    """What the loop over sealed pages needs of a strip's rows."""
+
+    q: Any  # these two are from `_load_queries`
+    divisor: Any
+    first: Any
+    end: Any
+    shared_low: Any  # every row sees the keys `shared_low .. shared_high - 1`
+    shared_high: Any
 
 
 class Scales(NamedTuple):
@@ -75,23 +90,77 @@ def _load_queries(rows: Rows, SPEC: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
 
 
 @triton.jit
-def _products(page: tl.tensor, token: tl.tensor, in_pool: tl.tensor, q: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
-    """`[keys, rows]`, with the keys as `int4.to_half` gives them."""
+def _open_strip(rows: Rows, SPEC: tl.constexpr) -> Strip:
+    q, divisor = _load_queries(rows, SPEC)
+    end = tl.minimum(rows.end, rows.open_from)
+    _, _, shared_low, shared_high = reach.bounds(rows.first, end, rows.valid)
+    return Strip(q, divisor, rows.first, end, shared_low, shared_high)
+
+
+@triton.jit
+def _zeros(HEIGHT: tl.constexpr, strips: tl.tuple) -> tl.tuple:
+    return [tl.zeros([HEIGHT, strip.end.shape[0]], tl.float32) for strip in strips]
+
+
+@triton.jit
+def _dot_each(left: tl.tensor, rights: tl.tuple, starts: tl.tuple, decays: tl.tuple | None) -> tl.tuple:
+    """For each strip, `left @ right + start * decay`."""
+    results = ()
+    for n in tl.static_range(len(rights)):
+        start = starts[n] if decays is None else starts[n] * decays[n]
+        results = results + (tl.dot(left, rights[n], start),)
+    return results
+
+
+@triton.jit
+def _products(page: tl.tensor, token: tl.tensor, in_pool: tl.tensor, strips: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """`[keys, rows]` for each strip, with the keys as `int4.to_half` gives them."""
     LAYOUT: tl.constexpr = SPEC.layout
     BLOCK: tl.constexpr = SPEC.k_block
     word = tl.arange(0, BLOCK)[None, :]
     readable = in_pool & (word < LAYOUT.k_words)
     words = tl.load(page + token[:, None] * LAYOUT.k_words + word, readable, 0)
-    products = tl.zeros([token.shape[0], q[0].shape[1]], tl.float32)
+    products = _zeros(SPEC.keys, strips)
     for quarter in tl.static_range(4):
         step, low = int4.load_grid(page, quarter * LAYOUT.k_words + word, readable, LAYOUT.k_steps, LAYOUT.k_lows)
-        products = tl.dot(int4.to_half(words, step, low, quarter, SPEC.subnormal), q[quarter], products)
+        keys = int4.to_half(words, step, low, quarter, SPEC.subnormal)
+        products = _dot_each(keys, [strip.q[quarter] for strip in strips], products, None)
     return products
 
 
 @triton.jit
+def _weigh(
+    products: tl.tuple,
+    peaks: tl.tuple,
+    strips: tl.tuple,
+    start: tl.tensor,
+    k_scale: tl.tensor,
+    scales: Scales,
+    SPEC: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
+    """For each strip, the weights of the block of keys from `start` on, the decay of earlier sums, and the new peak."""
+    weights = ()
+    decays = ()
+    new_peaks = ()
+    for n in tl.static_range(len(strips)):
+        strip = strips[n]
+        gain = strip.divisor * k_scale * (scales.scale * (1 / int4.half_unit(SPEC.subnormal)))
+        logits = products[n] * gain
+        if SPEC.softcap:
+            logits = soft_cap(logits, scales.softcap)
+        if (start < strip.shared_low) | (start + SPEC.keys > strip.shared_high):
+            key = start + tl.arange(0, SPEC.keys)[:, None]
+            logits = tl.where((key >= strip.first[None, :]) & (key < strip.end[None, :]), logits, float("-inf"))
+        peak = tl.maximum(peaks[n], tl.max(logits, 0))
+        weights = weights + (tl.exp2(logits - peak[None, :]).to(tl.float16),)
+        decays = decays + (tl.exp2(peaks[n] - peak)[None, :],)
+        new_peaks = new_peaks + (peak,)
+    return weights, decays, new_peaks
+
+
+@triton.jit
 def over_sealed(
-    rows: Rows,
+    tile: tl.tuple,  # the `Rows` of each strip
     scales: Scales,
     sealed: tl.tensor,  # the address of this head in page 0
     table: tl.tensor,
@@ -99,28 +168,23 @@ def over_sealed(
     first_block: tl.tensor,
     end_block: tl.tensor,
     SPEC: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """The four quarters `[words, rows]` of the weighted sum of the values, and each row's peak and total."""
+) -> tl.tuple:
+    """A `State` for each strip. Its weighted sum of the values is four quarters `[words, rows]`."""
     LAYOUT: tl.constexpr = SPEC.layout
     KEYS: tl.constexpr = SPEC.keys
-    ROWS: tl.constexpr = SPEC.rows
     BLOCK: tl.constexpr = SPEC.v_block
     SUBNORMAL: tl.constexpr = SPEC.subnormal
-    HALF_UNIT: tl.constexpr = int4.half_unit(SUBNORMAL)
-    q, divisor = _load_queries(rows, SPEC)
-    end = tl.minimum(rows.end, rows.open_from)
-    _, _, shared_low, shared_high = reach.bounds(rows.first, end, rows.valid)
+    strips = [_open_strip(rows, SPEC) for rows in tile]
 
     # The sums are multiples of the latest page's scale. So that they cannot overflow, no scale counts as less than a
     # tiny share of the largest.
     unit = tl.full([], LEAST_SCALE, tl.float32)
     least_unit = unit
-    peak = tl.full([ROWS], FLOOR, tl.float32)
-    sums = [tl.zeros([BLOCK, ROWS], tl.float32) for _ in (0, 1, 2, 3)]
-    totals = tl.zeros(
-        [BLOCK, ROWS], tl.float32
-    )  # a product with ones adds the weights up, with no wait for other warps
+    peaks = [tl.full(strip.end.shape, FLOOR, tl.float32) for strip in strips]
+    sums = [_zeros(BLOCK, strips) for _ in (0, 1, 2, 3)]
+    # A product with ones adds the weights up, with no wait for other warps.
     ones = tl.full([BLOCK, KEYS], 1, tl.float16)
+    totals = _zeros(BLOCK, strips)
     word = tl.arange(0, BLOCK)[:, None]
     for turn in tl.range(end_block - first_block, num_stages=SPEC.stages):
         start = (first_block + turn) * KEYS
@@ -128,29 +192,24 @@ def over_sealed(
         page = sealed + number * (SPEC.kv_heads * LAYOUT.words)
         token = tl.max_contiguous(tl.multiple_of(start % PAGE + tl.arange(0, KEYS), KEYS), KEYS)
         k_scale, v_scale = int4.load_scales(page, in_pool, LAYOUT)
-        gain = divisor * k_scale * (scales.scale * (1 / HALF_UNIT))
-        logits = _products(page, token, in_pool, q, SPEC) * gain
-        if SPEC.softcap:
-            logits = soft_cap(logits, scales.softcap)
-        if (start < shared_low) | (start + KEYS > shared_high):
-            key = start + tl.arange(0, KEYS)[:, None]
-            logits = tl.where((key >= rows.first[None, :]) & (key < end[None, :]), logits, float("-inf"))
-
-        new_peak = tl.maximum(peak, tl.max(logits, 0))
-        weights = tl.exp2(logits - new_peak[None, :]).to(tl.float16)
-        decay = tl.exp2(peak - new_peak)[None, :]
-        peak = new_peak
-        totals = tl.dot(ones, weights, totals * decay)
+        products = _products(page, token, in_pool, strips, SPEC)
+        weights, decays, peaks = _weigh(products, peaks, strips, start, k_scale, scales, SPEC)
+        totals = _dot_each(ones, weights, totals, decays)
         least_unit = tl.maximum(least_unit, v_scale * SCALE_SPREAD)
         new_unit = tl.where(v_scale < least_unit, least_unit, v_scale)
-        decay *= unit / new_unit
+        decays = [decay * (unit / new_unit) for decay in decays]
         unit = new_unit
 
         step, low = int4.load_grid(page, token[None, :], in_pool, LAYOUT.v_steps, LAYOUT.v_lows)
         words = tl.load(page + LAYOUT.v_codes + word * PAGE + token[None, :], in_pool & (word < LAYOUT.v_words), 0)
         values = [int4.to_half(words, step, low, part, SUBNORMAL) for part in (0, 1, 2, 3)]
-        sums = [tl.dot(values[part], weights, sums[part] * decay) for part in (0, 1, 2, 3)]
-    return [quarter * (1 / HALF_UNIT) * unit for quarter in sums], peak, tl.max(totals, 0)
+        sums = [_dot_each(values[part], weights, sums[part], decays) for part in (0, 1, 2, 3)]
+
+    states = ()
+    for n in tl.static_range(len(strips)):
+        acc = [quarter[n] * (1 / int4.half_unit(SUBNORMAL)) * unit for quarter in sums]
+        states = states + (State(acc, peaks[n], tl.max(totals[n], 0)),)
+    return states
 
 
 @triton.jit
@@ -160,9 +219,7 @@ def _dot(a: tl.tensor, b: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr) -> t
 
 @triton.jit
 def over_open(
-    acc: tl.tuple,
-    peak: tl.tensor,
-    total: tl.tensor,
+    state: State,
     rows: Rows,
     scales: Scales,
     k: View,
@@ -174,11 +231,12 @@ def over_open(
     low: tl.tensor,
     high: tl.tensor,
     SPEC: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+) -> State:
     """Goes on from `over_sealed`, with the exact keys `low .. high - 1`."""
     LAYOUT: tl.constexpr = SPEC.layout
     DTYPE: tl.constexpr = tl.float32 if SPEC.upcast else k.base.dtype.element_ty
     OPEN_KEYS: tl.constexpr = SPEC.open_keys
+    acc, peak, total = state
     first = tl.maximum(rows.first, rows.open_from)
     first_start = low // OPEN_KEYS * OPEN_KEYS
     for block in tl.range(tl.cdiv(tl.maximum(high - first_start, 0), OPEN_KEYS), num_stages=1):
@@ -206,4 +264,4 @@ def over_open(
         peak = new_peak
         total = total * decay + tl.sum(weights, 0)
         acc = [_dot(values[part], weights, acc[part] * decay[None, :], DTYPE) for part in (0, 1, 2, 3)]
-    return acc, peak, total
+    return State(acc, peak, total)
