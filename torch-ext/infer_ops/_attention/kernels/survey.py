@@ -14,8 +14,11 @@ from .common import rows as tile_rows
 from .common.logits import Rows, Rules
 
 HEADER = tl.constexpr(specs.LIST_HEADER)
+HIDDEN = tl.constexpr(0)
 PARTIAL = tl.constexpr(1)
 WHOLE = tl.constexpr(2)
+UNKNOWN = tl.constexpr(3)
+VECTOR_BYTES = tl.constexpr(16)  # the widest load
 LISTED_AT_ONCE = tl.constexpr(256)
 _INTEGERS = [
     "width",
@@ -57,6 +60,87 @@ def _store_bits(target: tl.tensor, visible: tl.tensor) -> None:
     word = tl.arange(0, WORDS)
     tl.store(target + tl.arange(0, ROWS)[:, None] * WORDS + word[None, :], tl.sum(bits << shift[None, None, :], 2))
     tl.store(target + ROWS * WORDS + word, tl.sum(tl.max(bits, 0) << shift[None, :], 1))
+
+
+@triton.jit
+def _kind_if_uniform(mask: tl.tensor, starts: tl.tensor, valid: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The kind of a block whose entries, from each row's index in `starts` on, are all the same. Else UNKNOWN.
+
+    Rows may start at any address. So it reads the aligned vectors that hold them, with a few entries of the neighbours.
+    """
+    DTYPE: tl.constexpr = mask.dtype.element_ty
+    WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
+    WORDS: tl.constexpr = SPEC.keys * WIDTH // 32
+    if SPEC.mask_bits:
+        kind = tl.full([], UNKNOWN, tl.int32)
+    else:
+        # The first row is always valid, and stands in for those that are not.
+        first_start = tl.sum(tl.where(tl.arange(0, SPEC.rows) == 0, starts, 0))
+        address = (mask + tl.where(valid, starts, first_start)).to(tl.int64, bitcast=True)
+        last_address = address + 4 * WORDS - 1
+        words = _load_aligned(address, WORDS)
+        last_words = _load_aligned(last_address, VECTOR_BYTES // 4)
+        entry = tl.load(mask + first_start)
+        word = _repeated(entry)
+        differences = tl.reduce(words ^ word, None, _either) | tl.reduce(last_words ^ word, None, _either)
+        kind = tl.where(logits.hides(entry), HIDDEN, tl.where(_has_no_bias(entry), WHOLE, UNKNOWN))
+        kind = tl.where(differences == 0, kind, UNKNOWN)
+    return kind
+
+
+@triton.jit
+def _load_aligned(addresses: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """Rows of int32, each from the start of the vector in which its address lies."""
+    starts = (addresses & -VECTOR_BYTES).to(tl.pointer_type(tl.int32), bitcast=True)
+    return tl.load(tl.multiple_of(starts, VECTOR_BYTES)[:, None] + tl.arange(0, WORDS)[None, :])
+
+
+@triton.jit
+def _repeated(entry: tl.tensor) -> tl.tensor:
+    """The int32 that holds nothing but this entry's bits."""
+    WIDTH: tl.constexpr = entry.dtype.primitive_bitwidth
+    if WIDTH == 8:
+        word = entry.to(tl.uint8, bitcast=True).to(tl.int32) * 0x01010101
+    elif WIDTH == 16:
+        word = entry.to(tl.uint16, bitcast=True).to(tl.int32) * 0x00010001
+    else:
+        word = entry.to(tl.int32, bitcast=True)
+    return word
+
+
+@triton.jit
+def _has_no_bias(entry: tl.tensor) -> tl.tensor:
+    return entry.to(tl.float32) == 0 if entry.dtype.is_floating() else entry != 0
+
+
+@triton.jit
+def _examine(
+    bits: tl.tensor | None,
+    key: tl.tensor,
+    keys: tl.tensor,
+    cached: tl.tensor,
+    rows: Rows,
+    rules: Rules,
+    SPEC: tl.constexpr,
+) -> tl.tensor:
+    """A block's kind, from a test of each row and key. Unless it is hidden, its `bits` are stored."""
+    wanted = key < keys
+    key_position = logits.key_positions(key, wanted, rules, SPEC)
+    visible = logits.in_reach(key, key_position, wanted, rows, rules, SPEC) & rows.valid[:, None]
+    is_plain = visible
+    if rules.mask is not None:
+        is_masked = (wanted if SPEC.mask_cached else key >= cached)[None, :]
+        zeros = tl.zeros(visible.shape, tl.float32)
+        bias, shown = logits.apply_mask(zeros, visible & is_masked, key, rows, rules, SPEC)
+        visible = tl.where(is_masked, shown, visible)
+        is_plain = visible & (bias == 0)
+    # One reduction answers both questions: it is 0 for a hidden block, and 2 for a whole one.
+    findings = tl.where(visible, 2, 0) | tl.where(rows.valid[:, None] & ~is_plain, 1, 0)
+    found = tl.reduce(findings, None, _either)
+    if bits is not None:
+        if found >= 2:
+            _store_bits(bits, visible)
+    return tl.where(found == 2, WHOLE, tl.where(found == 3, PARTIAL, HIDDEN))
 
 
 @triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=_POINTERS)
@@ -130,27 +214,30 @@ def classify(
     if split == 0:
         tl.store(spans + 2 * index, first_block)
         tl.store(spans + 2 * index + 1, end_block)
+    _, _, shared_low, shared_high = bounds
+    covered = tl.minimum(tl.min(tl.where(valid, mask_keys, keys)), keys)  # every row has a mask for so many keys
     for block in tl.range(first_block + split, end_block, splits, num_stages=1):
-        key = block * KEYS + tl.arange(0, KEYS)
-        wanted = key < keys
-        key_position = logits.key_positions(key, wanted, rules, SPEC)
-        visible = logits.in_reach(key, key_position, wanted, rows, rules, SPEC) & valid[:, None]
-        is_plain = visible
+        start = block * KEYS
+        end = start + KEYS
+        # Most blocks lie far from any edge, and their kind is known without a test of each row and key.
+        kind = tl.full([], WHOLE, tl.int32)
         if mask is not None:
-            is_masked = (wanted if SPEC.mask_cached else key >= cached)[None, :]
-            bias, shown = logits.apply_mask(
-                tl.zeros([ROWS, KEYS], tl.float32), visible & is_masked, key, rows, rules, SPEC
-            )
-            visible = tl.where(is_masked, shown, visible)
-            is_plain = visible & (bias == 0)
-        # One reduction answers both questions: it is 0 for a hidden block, and 2 for a whole one.
-        findings = tl.where(visible, 2, 0) | tl.where(valid[:, None] & ~is_plain, 1, 0)
-        found = tl.reduce(findings, None, _either)
+            if (end > cached) | SPEC.mask_cached:
+                kind = tl.full([], UNKNOWN, tl.int32)
+                if (end <= covered) & ((start >= cached) | SPEC.mask_cached) & (mask_key_stride == 1):
+                    kind = _kind_if_uniform(mask, mask_start + start, valid, SPEC)
+        is_in_reach = (start >= shared_low) & (end <= tl.minimum(shared_high, keys))
+        kind = tl.where((kind == WHOLE) & ~is_in_reach, UNKNOWN, kind)
+
         place = index.to(tl.int64) * width + block
-        tl.store(kinds + place, tl.where(found == 2, WHOLE, tl.where(found == 3, PARTIAL, 0)))
-        if bits is not None:
-            if found >= 2:
-                _store_bits(bits + place * ((ROWS + 1) * KEYS // 32), visible)
+        own_bits = None if bits is None else bits + place * ((ROWS + 1) * KEYS // 32)
+        if kind == UNKNOWN:
+            kind = _examine(own_bits, start + tl.arange(0, KEYS), keys, cached, rows, rules, SPEC)
+        elif bits is not None:
+            if kind == WHOLE:
+                tl.store(own_bits + tl.arange(0, ROWS * KEYS // 32), -1)
+                tl.store(own_bits + ROWS * KEYS // 32 + tl.arange(0, KEYS // 32), -1)
+        tl.store(kinds + place, kind)
 
 
 @triton.jit

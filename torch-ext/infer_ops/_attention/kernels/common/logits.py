@@ -100,6 +100,16 @@ def in_reach(
 
 
 @triton.jit
+def hides(entry: tl.tensor) -> tl.tensor:
+    """Whether an entry of a mask, which may be a bias, hides its key."""
+    if entry.dtype.is_floating():
+        is_hidden = entry.to(tl.float32) <= (LEAST_FP16 if entry.dtype == tl.float16 else HIDDEN_BIAS)
+    else:
+        is_hidden = entry == 0
+    return is_hidden
+
+
+@triton.jit
 def apply_mask(
     logits: tl.tensor, visible: tl.tensor, key: tl.tensor, rows: Rows, rules: Rules, FEATURES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -109,10 +119,9 @@ def apply_mask(
         byte = tl.load(rules.mask + (at >> 3), covered, 0).to(tl.int32)
         visible = ((byte >> (at & 7).to(tl.int32)) & 1) != 0
     elif rules.mask.dtype.element_ty.is_floating():
-        bias = tl.load(rules.mask + at, covered, 0.0).to(tl.float32)
-        HIDDEN: tl.constexpr = LEAST_FP16 if rules.mask.dtype.element_ty == tl.float16 else HIDDEN_BIAS
-        visible = covered & ~(bias <= HIDDEN)
-        logits += tl.where(visible, bias, 0.0) * LOG2_E
+        bias = tl.load(rules.mask + at, covered, 0.0)
+        visible = covered & ~hides(bias)
+        logits += tl.where(visible, bias.to(tl.float32), 0.0) * LOG2_E
     else:
         visible = tl.load(rules.mask + at, covered, 0) != 0
     return logits, visible
