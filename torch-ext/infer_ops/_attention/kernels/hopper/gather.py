@@ -47,6 +47,21 @@ def _look_up(pages: Pages, item: Item, block: gl.tensor, SPEC: gl.constexpr) -> 
 
 
 @jit
+def _advance(start: gl.tensor, index: gl.tensor, stride: gl.tensor) -> gl.tensor:
+    """`start + index * stride` for 16-bit elements, unless the index is negative.
+
+    The producer's instructions take their turns from the consumers'. This is one, where Triton's own sum takes seven.
+    """
+    if stride.dtype == gl.int32:
+        operands = [index.to(gl.uint32), stride.to(gl.uint32) * 2, start.to(gl.int64, bitcast=True)]
+        address = gl.inline_asm_elementwise("mad.wide.u32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, True, 1)
+        result = gl.multiple_of(address.to(start.dtype, bitcast=True), 16)
+    else:
+        result = start + index.to(gl.int64) * stride
+    return result
+
+
+@jit
 def _copy(ring: Ring, use: gl.tensor, rows: gl.tensor, wanted: gl.tensor, DIM: gl.constexpr) -> None:
     COLUMNS: gl.constexpr = ring.buffers.shape[2]
     stage = rings.claim(ring, use)
@@ -76,15 +91,20 @@ def _refill(
     key = _keys(block, SPEC.keys)
     head = (item.head // SPEC.group).to(gl.int64)
     offset = (item.kv_start + key).to(gl.uint32)
+    rows = pool.base + head * pool.head
     if SPEC.page_size:
+        rows = _advance(rows, page, pool.outer)
         offset = offset % SPEC.page_size
-    rows = pool.base + head * pool.head + (page.to(gl.int64) * pool.outer + offset.to(gl.int64) * pool.token)
+    else:
+        rows += (item.kv_outer % pages.count).to(gl.int64) * pool.outer
+    if SPEC.page_size != 1:
+        rows = _advance(rows, offset, pool.token)
     wanted = page.to(gl.uint32) < pages.count.to(gl.uint32)
     if fresh is not None:
         is_fresh = (key >= item.cached) & (key < item.keys)
         if SPEC.list_lanes:
             is_fresh &= page != UNSEEN
-        fresh_rows = fresh.base + head * fresh.head + (item.fresh_shift + key).to(gl.int64) * fresh.token
+        fresh_rows = _advance(fresh.base + head * fresh.head, item.fresh_shift + key, fresh.token)
         rows = gl.multiple_of(gl.where(is_fresh, fresh_rows, rows), 16)
         wanted = wanted | is_fresh
     _copy(ring, use, rows, wanted, DIM)
