@@ -145,6 +145,9 @@ def attend(
     programs_per_slot = KV_HEADS * V_BLOCKS * splits
     slots = tl.num_programs(0) // programs_per_slot
     slot = (tl.num_programs(0) - 1 - program) // programs_per_slot
+    if cu_seqlens_q is not None and cu_seqlens_k is not None and plan is None and not TILES.interior:
+        # Brings the likely sequence's entry into the cache, while the queries' lengths are still on their way.
+        tl.load(cu_seqlens_k + tl.minimum(slots - 1 - slot, batch), volatile=True)
     sequence, q_start, q_count, tile, split, splits = balance.find_tile(
         slot, slots, split, splits, plan, cu_seqlens_q, batch, tokens, GROUP, ROWS, not TILES.interior
     )
@@ -186,7 +189,10 @@ def attend(
         keys_end += q_count
     high = tl.where(is_real, tl.minimum(high, keys_end), 0)
     if not FEATURES.invariant:
-        low, high = sequences.split_keys(low, high, split, splits)
+        # Fresh keys have a loop of their own, which costs their split as much as another block would.
+        FRESH_COST: tl.constexpr = 0 if FRESH is None else TILES.keys
+        low, split_end = sequences.split_keys(low, high + FRESH_COST, split, splits)
+        high = split_end if FRESH is None else tl.minimum(high, split_end)
 
     # `token` fills the places of options that are off. They are never read.
     temperature = token
