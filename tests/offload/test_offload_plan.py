@@ -67,6 +67,11 @@ def test_no_block_copies_every_key_for_a_few_queries(plan, queries, waves, expec
     assert lengths(plan.blocks(queries, waves * WAVE, WAVE)) == expected
 
 
+@pytest.mark.parametrize("tiles, expected", [(0, 0), (33, 33), (34, 37), (58, 61)])
+def test_a_last_round_is_filled_up(plan, tiles, expected):
+    assert plan.fill_round(tiles * 128, 32, 132) == expected * 128
+
+
 def test_a_small_budget_is_not_rounded_away(plan):
     chosen = plan.choose("budget", 200 * 2**20, 1, 2**17, 2**17, QUERY_BYTES, KEY_BYTES, WAVE)
     assert 1.5 * WAVE < chosen.queries < 2 * WAVE and chosen.unit == 128

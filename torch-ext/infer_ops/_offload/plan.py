@@ -37,6 +37,12 @@ def wave_queries(cores: int, heads: int) -> int:
     return TILE * cores // math.gcd(cores, heads)
 
 
+def fill_round(queries: int, lanes: int, cores: int) -> int:
+    """The most queries that take no more rounds than these, where a core takes one tile of one lane in a round."""
+    rounds = ceil_div(ceil_div(queries, TILE) * lanes, cores)
+    return rounds * cores // lanes * TILE
+
+
 def choose(
     name: str,
     budget: int,

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from .._attention import AttentionCall
 from .._attention import op as attention
+from .._runtime import driver
+from .._runtime.sizes import ceil_div
 from . import sealed
-from .plan import FIRST_CHUNK_BYTES, TILE, Plan, blocks, growing_spans, spans
+from .plan import FIRST_CHUNK_BYTES, TILE, Plan, blocks, fill_round, growing_spans, spans
 from .staging import Chunk, Pair, Stager, is_direct, key_bytes
 
 
@@ -143,6 +145,7 @@ def _attend_block(
     low, high = whole.visibility.key_range(first_position, first_position)  # each later query's is one further on
     carry: Pair | None = None
     written = 0
+    cores = driver.card(whole.queries.q.device).cores if whole.queries.q.is_cuda else 1
     for step in work:
         # Once this chunk is done, so many of the block's queries have met their first key, and their last.
         started = count
@@ -150,6 +153,9 @@ def _attend_block(
         if step is not work[-1]:
             started = min(max(step.end_key - low, 0), count)
             finished = min(max(step.end_key - high + 1, 0), count) // TILE * TILE
+            # Some that are finished are carried all the same, on the cores that the others' last round leaves idle.
+            carried = fill_round(started - finished, shape[0] * shape[2], cores)
+            finished = max(min(ceil_div(started - carried, TILE) * TILE, finished), written)
 
         with _on_device(step, stager) as (k, v):
             if carry is None and len(work) > 1:
