@@ -310,3 +310,8 @@ def test_the_function_inside_a_marked_layer(private):
     layer = kernels.use_kernel_forward_from_hub("double")(double)
     assert private.marked_function(type(layer)) is double
     assert private.marked_function(torch.nn.Linear) is None
+
+
+@pytest.mark.parametrize("family, expected", [("jamba", True), ("granitemoehybrid", False), ("qwen3_next", False)])
+def test_mamba_1_is_told_from_other_recurrent_layers(private, family, expected):
+    assert any(map(private.is_mamba_1, models.tiny(family, "cpu").modules())) == expected

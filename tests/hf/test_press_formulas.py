@@ -1,6 +1,9 @@
 """What each press keeps, against its paper's rule in plain terms. And scorers from other libraries."""
 
 import dataclasses
+import importlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -247,3 +250,17 @@ def test_a_block_press_after_another_scores_with_the_prompts_last_queries(ops, m
         with press(model):
             keys.append(model(torch.tensor([ROW], device=BEST))[CACHE].layers[1].keys)
     assert torch.equal(*keys)
+
+
+def test_threads_that_share_a_scorer_each_see_their_own_ratio(ops):
+    at_ratio = importlib.import_module(f"{ops.__name__}.presses._scoring").at_ratio
+    scorer = Foreign()
+
+    def seen(ratio):
+        with at_ratio(scorer, ratio):
+            time.sleep(0.05)
+            return scorer.compression_ratio
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(seen, [0.1, 0.2, 0.3])) == [0.1, 0.2, 0.3]
+    assert scorer.compression_ratio == 0.6

@@ -60,6 +60,11 @@ def has_own_attention(config: Any) -> bool:
     return source is not None and not hasattr(source, "ALL_ATTENTION_FUNCTIONS")
 
 
+def is_mamba_1(module: Module) -> bool:
+    """Only that kind of mixer has a projection for its step sizes."""
+    return hasattr(module, "dt_proj")
+
+
 def eager_attention_of(module_class: Any) -> AttentionFunction | None:
     """The function that this class falls back on, which defines what its attention means."""
     for name, value in global_names(module_class).items():

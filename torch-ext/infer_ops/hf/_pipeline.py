@@ -11,6 +11,7 @@ from transformers.pipelines import PIPELINE_REGISTRY
 
 from .._models.errors import Refusal
 from .._models.layer_kinds import Kind, layer_kinds, text_config
+from .._models.private import is_mamba_1
 from .._models.rotary import rope_rule
 from .._runtime import checks as check
 from ..presses import BasePress, ComposedPress, KVzipPress
@@ -186,7 +187,7 @@ class KVPressTextGenerationPipeline(Pipeline):
             raise TypeError(f"cache must be a CompressedCache or a DynamicCache, got {type(cache).__name__}")
         if cache.get_seq_length():
             raise ValueError("a DynamicCache must be empty here. To reuse a context, use a CompressedCache")
-        if any(hasattr(module, "dt_proj") for module in self.model.modules()):
+        if any(map(is_mamba_1, self.model.modules())):
             raise NotImplementedError(
                 "in transformers' own loop, Mamba 1 layers forget the context as they read a question. Use neither a "
                 "DynamicCache nor a DecodingPress with this model"

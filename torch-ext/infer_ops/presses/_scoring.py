@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -11,6 +12,8 @@ from torch.nn import Module
 
 from .._runtime import checks as check
 from ._scene import Kept, Scene
+
+_ratio_lock = threading.RLock()
 
 
 class Scorer(Protocol):
@@ -75,13 +78,14 @@ def ratio_that_keeps(kept: int, tokens: int) -> float:
 
 @contextlib.contextmanager
 def at_ratio(scorer: Any, ratio: float) -> Iterator[None]:
-    """Some scores depend on it."""
-    earlier = getattr(scorer, "compression_ratio", 0.0)
-    scorer.compression_ratio = ratio
-    try:
-        yield
-    finally:
-        scorer.compression_ratio = earlier
+    """Some scores depend on it. Threads take turns, since they may share the scorer."""
+    with _ratio_lock:
+        earlier = getattr(scorer, "compression_ratio", 0.0)
+        scorer.compression_ratio = ratio
+        try:
+            yield
+        finally:
+            scorer.compression_ratio = earlier
 
 
 def scores_of(scorer: Scorer, scene: Scene) -> Tensor:

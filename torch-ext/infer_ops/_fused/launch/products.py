@@ -25,8 +25,12 @@ def linear(call: LinearCall) -> None:
     if tiles.rows > 1:
         x = elementwise.normalized(x, norm)
         norm = Normalization()
-    second = Projection() if product.is_gated else call.second
-    up = call.second if product.is_gated else Projection()
+    if product.is_gated:
+        second = Projection()
+        up = call.second
+    else:
+        second = call.second
+        up = Projection()
 
     side_by_side = call.first, second, call.third, call.fourth
     widths = [0 if each.weight is None else each.weight.shape[0] for each in side_by_side]
