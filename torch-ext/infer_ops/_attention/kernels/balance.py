@@ -7,7 +7,7 @@ start from the last, and an idle program would hold up a busy one.
 import triton
 import triton.language as tl
 
-from ..._kv.kernels.sequences import find_few_queries, find_keys, find_queries, read_length
+from ..._kv.kernels.sequences import find_few_queries, find_keys, find_queries, own_tokens
 from .common import segments
 from .specs import PLAN_FIELDS, PLAN_SEQUENCES
 
@@ -56,12 +56,8 @@ def make_plan(
     q_start = sequence * 0
     q_count = tl.where(is_real, tokens, 0)
     if cu_seqlens_q is not None:
-        first = read_length(cu_seqlens_q + nearest_real, tokens)
-        end = read_length(cu_seqlens_q + nearest_real + 1, tokens)
-        q_start = tl.where(is_real, first, tl.where(sequence < 0, 0, end))
-        q_count = tl.maximum(tl.where(is_real, end, tl.where(sequence < 0, first, tokens)) - q_start, 0)
-        q_count = tl.where(is_real | ((sequence <= batch) & PADDING), q_count, 0)
-
+        q_start, q_count = own_tokens(tl.minimum(sequence, batch), cu_seqlens_q, batch, tokens)
+        q_count = tl.where(is_real | ((sequence <= batch) & PADDING), tl.maximum(q_count, 0), 0)
     _, keys = find_keys(nearest_real, cu_seqlens_k, kv_starts, kv_lens, capacity)
     if HAS_FRESH:
         keys += q_count
