@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 
 import pytest
 import torch
@@ -65,6 +66,22 @@ def test_rows_outside_every_sequence_have_no_sink(ops, dim, options):
     out, lse = ops.paged_attention(q, *batch.pages(16), cu_seqlens_q=sums, sinks=sinks, return_lse=True, **options)
     batch.check((out[5:-140], lse[5:-140]), True, sinks=sinks)
     for padding in slice(0, 5), slice(-140, None):
+        assert (out[padding] == 0).all() and (lse[padding] == -torch.inf).all()
+
+
+@pytest.mark.parametrize("lengths", [[(128, 300)] * 6, [(120, 300), (128, 400), (2, 70), (0, 9), (127, 127)] * 2])
+def test_even_slots_clear_the_rows_outside_every_sequence(ops, lengths):
+    """A wrapper's plan knows the longest sequence, if its running sum is on the host."""
+    batch = Batch(GPU, lengths, (4, 2), (128, 128), torch.bfloat16)
+    q = torch.cat([poison((5, 4, 128), torch.bfloat16, GPU), *batch.q, poison((300, 4, 128), torch.bfloat16, GPU)])
+    wrapper = ops.compat.flashinfer.BatchPrefillWithRaggedKVCacheWrapper(torch.empty(1, device=GPU))
+    sums = running_sum(batch.q_lens, "cpu", start=5), running_sum(batch.kv_lens, "cpu")
+    wrapper.plan(*sums, 4, 2, 128, causal=True, q_data_type=torch.bfloat16)
+    with importlib.import_module(f"{ops.__name__}._runtime.driver").record() as tape:
+        out, lse = wrapper.run(q, torch.cat(batch.k), torch.cat(batch.v), return_lse=True)
+    assert tape.launches[0].arguments["sequence_slots"] == 1
+    batch.check((out[5:-300], lse[5:-300] * math.log(2)), True)
+    for padding in slice(0, 5), slice(-300, None):
         assert (out[padding] == 0).all() and (lse[padding] == -torch.inf).all()
 
 

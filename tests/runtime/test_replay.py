@@ -3,6 +3,7 @@
 import concurrent.futures
 import importlib
 import types
+import weakref
 
 import pytest
 import torch
@@ -175,7 +176,7 @@ def test_the_switch_covers_launches_by_variant(ops, cache, monkeypatch, is_rocm)
     monkeypatch.setattr(cache, "_IS_ROCM", is_rocm)
     monkeypatch.setattr(driver.private, "current_gpu", lambda: 0)
     monkeypatch.setattr(driver.private, "current_stream_handle", lambda gpu: 0)
-    monkeypatch.setattr(driver, "_bind_context", lambda gpu: None)
+    monkeypatch.setattr(driver, "bind_context", lambda gpu: None)
     for number in range(2):
         driver.launch(Kernel(), 1, torch.device("cuda:0"), variant="same", b=number, a=7, num_warps=4)
     assert started == ["through Triton", "through Triton" if is_rocm else (7, 1)]
@@ -212,3 +213,38 @@ def test_repeats_on_new_tensors_and_another_stream(ops, cache):
             ops.write_kv(*(torch.stack([x[-1] for x in part]) for part in (batch.k, batch.v)), k, v, slots)
             batch.check(ops.paged_attention(torch.cat(batch.q), k, v, table, lengths, return_lse=True), causal=True)
         assert len(cache.entries) == 2 and all(cache.entries.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["packed", "paged"])
+def test_a_prefill_repeats_on_new_tensors(ops, cache, layout):
+    """On Hopper, its descriptors must follow the tensors."""
+    batches = [Batch(GPU, [(300, 700), (2, 90)], (4, 2), (128, 128), torch.bfloat16, seed=seed) for seed in range(3)]
+    results = [getattr(batch, layout)(ops, causal=True) for batch in batches]
+    assert len(cache.entries) == 1 and all(cache.entries.values())
+    for batch, result in zip(batches, results, strict=True):
+        batch.check(result, causal=True)
+
+
+def test_a_repeat_moves_a_descriptor_to_its_own_tensor_and_keeps_none_alive(ops, card, monkeypatch):
+    replay = importlib.import_module(f"{ops.__name__}._runtime.replay")
+    driver = importlib.import_module(f"{ops.__name__}._runtime.driver")
+    monkeypatch.setattr(driver, "bind_context", lambda gpu: None)
+    kernel = types.SimpleNamespace(arg_names=["source"])
+
+    class Descriptor:
+        def __init__(self, base):
+            self.base, self.block_shape = base, [4]
+
+    def call(tensor):
+        replay.run("copy", [tensor], lambda: driver.launch(kernel, 1, tensor.device, source=Descriptor(tensor)))
+
+    first, second = torch.zeros(8), torch.zeros(8)
+    reference = weakref.ref(first)
+    call(first)
+    call(second)
+    is_repeat, _, _, (descriptor,) = card.pop()
+    assert is_repeat and descriptor.base is second and descriptor.block_shape == [4]
+    card.clear()
+    del first
+    assert reference() is None

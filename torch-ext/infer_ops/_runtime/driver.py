@@ -83,7 +83,7 @@ def launch(kernel: Any, programs: int, device: torch.device, /, variant: Any = N
         with torch.cuda.device(device):
             launch(kernel, programs, device, variant=variant, **arguments)
     elif variant is None or this_thread.tape is not None or not launch_cache.is_on():
-        _bind_context(gpu)
+        bind_context(gpu)
         _launch_through_triton(kernel, programs, arguments)
     else:
         _launch_variant(kernel, programs, gpu, variant, arguments)
@@ -107,7 +107,7 @@ def _launch_variant(kernel: Any, programs: int, gpu: int, variant: Any, argument
     key = (kernel.fn, gpu, variant)
     known = launch_cache.entries.get(key)
     if known is None:
-        _bind_context(gpu)
+        bind_context(gpu)
         compiled = _launch_through_triton(kernel, programs, arguments)
         launch_cache.remember(key, (*private.starter(compiled), operator.itemgetter(*kernel.arg_names)))
         return
@@ -115,7 +115,7 @@ def _launch_variant(kernel: Any, programs: int, gpu: int, variant: Any, argument
     start(programs, 1, 1, private.current_stream_handle(gpu), *leading, *in_order(arguments))
 
 
-def _bind_context(gpu: int) -> None:
+def bind_context(gpu: int) -> None:
     """Triton fills TMA descriptors through the driver, which fails in a thread that has not yet used CUDA."""
     if not this_thread.has_context:
         torch.cuda.set_device(gpu)
@@ -165,6 +165,13 @@ def view(tensor: Tensor) -> View:
     token = strides[-3] if shape[-3] > 1 else 0
     head = strides[-2] if shape[-2] > 1 else 0
     return View(tensor, outer, token, head)
+
+
+def rebased(descriptor: Any, base: Tensor | None) -> Any:
+    """A copy of a TMA descriptor, for memory with the same alignment. It skips Triton's slow checks."""
+    copy = object.__new__(type(descriptor))
+    vars(copy).update(vars(descriptor), base=base)
+    return copy
 
 
 def optional_view(tensor: Tensor | None) -> View | None:

@@ -144,8 +144,4 @@ class HopperSpec(Constant):
     carry: bool
     invariant: bool
     clear_padding: bool
-
-    @property
-    def may_be_even(self) -> bool:
-        """Whether the kernel takes `sequence_slots`, which has no slots for padding, and none that a survey knows."""
-        return self.fresh and not self.clear_padding and not self.list_lanes
+    may_be_even: bool  # whether it takes `sequence_slots`: see hopper/schedule.py

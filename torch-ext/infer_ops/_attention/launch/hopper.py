@@ -92,10 +92,7 @@ def _launch(
     kv = call.kv
     outputs = call.outputs
     outer, _, heads, _ = queries.q.shape
-    slots = _slots(call, ROWS * spec.consumers)
-    sequence_slots = _sequence_slots(call, spec, slots)
-    if sequence_slots:
-        slots = queries.batch * sequence_slots
+    slots, sequence_slots = _share_slots(call, spec)
     lanes = outer * heads
     lane_keys = max(kv.capacity, 1)
     if kv.cu_seqlens is None:
@@ -171,11 +168,19 @@ def _slots(call: AttentionCall, tile_rows: int) -> int:
     return ceil_div(queries.tokens, tile_rows)
 
 
-def _sequence_slots(call: AttentionCall, spec: HopperSpec, slots: int) -> int:
-    """If packed sequences are about equally long, each gets as many slots as the longest, and few are idle. Else 0."""
-    batch = call.queries.batch
+def _share_slots(call: AttentionCall, spec: HopperSpec) -> tuple[int, int]:
+    """The slots in a lane, and those of each sequence or 0.
+
+    If packed sequences are about equally long, each gets as many slots as the longest, and few are idle.
+    """
+    slots = _slots(call, ROWS * spec.consumers)
+    sequences = call.queries.batch
+    if spec.clear_padding:
+        sequences += 2  # the tokens before and after them
     each = ceil_div(call.tuning.longest_queries, ROWS * spec.consumers)
-    return each if spec.may_be_even and batch > 1 and batch * each < slots else 0
+    if spec.may_be_even and call.queries.batch > 1 and 0 < sequences * each < slots:
+        return sequences * each, each
+    return slots, 0
 
 
 def _with_values(call: AttentionCall, columns: slice) -> AttentionCall:
@@ -239,6 +244,7 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
     is_listed = _needs_lists(call)
     invariant = call.tuning.batch_invariant
     has_carry = call.outputs.carry is not None
+    may_know_longest = call.tuning.longest_queries > 0 or kv.fresh_k is not None  # extend has one variant either way
 
     consumers = 2
     if qk_dim == 64 and not (gather or has_carry or invariant or _varies_by_row(call)):
@@ -277,6 +283,7 @@ def _choose_spec(call: AttentionCall) -> HopperSpec:
         carry=has_carry,
         invariant=invariant,
         clear_padding=call.outputs.clear_padding,
+        may_be_even=call.queries.is_packed and may_know_longest and not is_listed,
     )
 
 
@@ -322,10 +329,7 @@ def _operand(tensor: Tensor, rows: int, columns: int, uses_tma: bool) -> tuple[A
     _, outer_step, token_step, head_step = view(tensor)
     token_step = token_step or 8
     template = _descriptor_template(tensor.dtype, heads, dim, token_step, head_step or 8, rows, columns)
-    # Gluon's checks of a new descriptor take a fifth of a call's host time. `_suits_tma` has checked the address.
-    descriptor = object.__new__(type(template))
-    vars(descriptor).update(vars(template), base=tensor)
-    return descriptor, outer_step // token_step
+    return driver.rebased(template, tensor), outer_step // token_step
 
 
 @functools.lru_cache(maxsize=1024)

@@ -98,6 +98,12 @@ class Buffers:
             last = last.to(self.device, non_blocking=self.non_blocking)
         return torch.add(last, pages.diff(), alpha=page_size).sub_(page_size).clamp_min_(0)
 
+    def longest(self, indptr: Tensor) -> int:
+        """The largest step of a running sum. 0 if reading it would wait, or if a graph must serve later plans."""
+        if self.is_fixed or not indptr.is_cpu or len(indptr) < 2:
+            return 0
+        return int(indptr.diff().max())
+
     def checked_mask(self, custom_mask: Tensor | None, packed_custom_mask: Tensor | None) -> Tensor | None:
         """Flat: bool, or else the packed one."""
         if packed_custom_mask is not None:

@@ -140,6 +140,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_wrapper.Wrapper):
 
         buffers.non_blocking = bool(non_blocking)
         fields["qo_indptr"] = buffers.keep("qo_indptr", qo_indptr)
+        fields["longest_queries"] = buffers.longest(qo_indptr)
         self._keep_pages(indptr, indices, last)
         fields |= self._pages(indptr, last, page_size, seq_lens)
         if mask is not None:

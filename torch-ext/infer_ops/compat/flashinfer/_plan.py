@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     page_size: int = 0
     qo_indptr: Tensor | None = None
     queries_each: int = 1  # without `qo_indptr`
+    longest_queries: int = 0  # with it, if the host knows
     v_dim: int | None = None
     mask: Tensor | None = None  # flat: bool, or uint8 with eight elements a byte
     mask_starts: Tensor | None = None  # in elements
@@ -169,6 +170,7 @@ def _attend(
     _request.set_logits(call, plan.window_left, plan.window_right if has_right_limit else None, plan.logits_soft_cap)
     _request.set_positions(call, plan.pos_encoding_mode, plan.rope_theta, plan.rope_scale)
     call.tuning.batch_invariant = plan.batch_invariant
+    call.tuning.longest_queries = plan.longest_queries
     if plan.is_for_graphs:
         call.tuning.expand_bytes = 0  # that loop on the host would cover the whole buffer of pages, used or not
     found, lse = _request.run(call, o_dtype, return_lse)

@@ -106,6 +106,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_wrapper.Wrapper):
 
         buffers.non_blocking = bool(non_blocking)
         fields["qo_indptr"] = buffers.keep("qo_indptr", qo_indptr)
+        fields["longest_queries"] = buffers.longest(qo_indptr)
         bounds = buffers.keep("kv_indptr", kv_indptr)
         # A graph always has lengths, since it must serve later plans that do.
         if seq_lens is not None or mask is not None or buffers.is_fixed:

@@ -73,7 +73,7 @@ def rounds(work: Work, SPEC: gl.constexpr) -> gl.tensor:
     count = whole + (_index(whole) < items).to(gl.int32)
     if SPEC.may_be_even:
         if work.sequence_slots > 0:
-            _, _, _, _, q_count, tile = _find_even_tile(work, 0)
+            _, _, _, _, q_count, tile = _find_even_tile(work, 0, SPEC)
             tiles_left = gl.maximum(gl.cdiv(q_count, 64 * SPEC.consumers) - tile, 0)
             count = gl.cdiv(tiles_left, work.sequence_slots)
     return count
@@ -128,9 +128,11 @@ def _find_any_tile(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.
 
 
 @jit
-def _find_even_tile(work: Work, turn: gl.tensor) -> tuple[gl.tensor, ...]:
+def _find_even_tile(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, ...]:
     lane, slot = _lane_and_slot(work, gl.program_id(0))
     sequence = slot // work.sequence_slots
+    if SPEC.clear_padding:
+        sequence -= 1  # the tokens before the first sequence have slots too
     q_start, q_count = own_tokens(sequence, work.cu_seqlens_q, work.batch, work.tokens)
     return lane, slot, sequence, q_start, q_count, slot % work.sequence_slots + turn * work.sequence_slots
 
@@ -141,7 +143,7 @@ def _find_tile(work: Work, turn: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tens
     if not SPEC.may_be_even:
         found = _find_any_tile(work, turn, SPEC)
     elif work.sequence_slots > 0:
-        found = _find_even_tile(work, turn)
+        found = _find_even_tile(work, turn, SPEC)
     else:
         found = _find_any_tile(work, turn, SPEC)
     return found
