@@ -63,7 +63,7 @@ def test_one_entry_that_differs_makes_its_block_partial(ops, device, surveys, dt
     visible = torch.zeros(20, width, dtype=torch.bool, device=device)
     own = visible[:, first_column : first_column + 640]
     own[:, 320:] = True
-    for row, key in (0, 64), (19, 191), (19, 384), (7, 511):
+    for row, key in (0, 64), (19, 191), (19, 384 + 30), (7, 511 - 16):
         own[row, key] = ~own[row, key]
     mask = visible if dtype == torch.bool else torch.where(visible, 0.0, -torch.inf).to(dtype)
     call = core.dense(q, k, k)

@@ -66,33 +66,28 @@ def _store_bits(target: tl.tensor, visible: tl.tensor) -> None:
 def _kind_if_uniform(mask: tl.tensor, starts: tl.tensor, valid: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """The kind of a block whose entries, from each row's index in `starts` on, are all the same. Else UNKNOWN.
 
-    Rows may start at any address. So it reads the aligned vectors that hold them, with a few entries of the neighbours.
+    Rows may start at any address. So it reads the entries at their two ends singly, and aligned vectors in between.
     """
-    DTYPE: tl.constexpr = mask.dtype.element_ty
-    WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
-    WORDS: tl.constexpr = SPEC.keys * WIDTH // 32
-    if SPEC.mask_bits:
-        kind = tl.full([], UNKNOWN, tl.int32)
-    else:
-        # The first row is always valid, and stands in for those that are not.
-        first_start = tl.sum(tl.where(tl.arange(0, SPEC.rows) == 0, starts, 0))
-        address = (mask + tl.where(valid, starts, first_start)).to(tl.int64, bitcast=True)
-        last_address = address + 4 * WORDS - 1
-        words = _load_aligned(address, WORDS)
-        last_words = _load_aligned(last_address, VECTOR_BYTES // 4)
-        entry = tl.load(mask + first_start)
-        word = _repeated(entry)
-        differences = tl.reduce(words ^ word, None, _either) | tl.reduce(last_words ^ word, None, _either)
-        kind = tl.where(logits.hides(entry), HIDDEN, tl.where(_has_no_bias(entry), WHOLE, UNKNOWN))
-        kind = tl.where(differences == 0, kind, UNKNOWN)
-    return kind
+    ENTRY_BYTES: tl.constexpr = mask.dtype.element_ty.primitive_bitwidth // 8
+    EDGE: tl.constexpr = VECTOR_BYTES // ENTRY_BYTES
+    WORDS: tl.constexpr = SPEC.keys * ENTRY_BYTES // 4
+    # The first row is always valid, and stands in for those that are not.
+    first_start = tl.sum(tl.where(tl.arange(0, SPEC.rows) == 0, starts, 0))
+    row_starts = mask + tl.where(valid, starts, first_start)
+    entry = tl.load(mask + first_start)
+    word = _repeated(entry)
 
+    aligned = (row_starts.to(tl.int64, bitcast=True) + VECTOR_BYTES - 1) & -VECTOR_BYTES
+    vectors = tl.multiple_of(aligned.to(tl.pointer_type(tl.int32), bitcast=True), VECTOR_BYTES)
+    index = tl.arange(0, WORDS)[None, :]
+    middles = tl.load(vectors[:, None] + index, index < WORDS - VECTOR_BYTES // 4, word)
+    edge = row_starts[:, None] + tl.arange(0, EDGE)[None, :]
+    heads = _repeated(tl.load(edge))
+    tails = _repeated(tl.load(edge + (SPEC.keys - EDGE)))
+    differences = tl.reduce(middles ^ word, None, _either) | tl.reduce((heads ^ word) | (tails ^ word), None, _either)
 
-@triton.jit
-def _load_aligned(addresses: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """Rows of int32, each from the start of the vector in which its address lies."""
-    starts = (addresses & -VECTOR_BYTES).to(tl.pointer_type(tl.int32), bitcast=True)
-    return tl.load(tl.multiple_of(starts, VECTOR_BYTES)[:, None] + tl.arange(0, WORDS)[None, :])
+    kind = tl.where(logits.hides(entry), HIDDEN, tl.where(_has_no_bias(entry), WHOLE, UNKNOWN))
+    return tl.where(differences == 0, kind, UNKNOWN)
 
 
 @triton.jit
@@ -224,8 +219,9 @@ def classify(
         if mask is not None:
             if (end > cached) | SPEC.mask_cached:
                 kind = tl.full([], UNKNOWN, tl.int32)
-                if (end <= covered) & ((start >= cached) | SPEC.mask_cached) & (mask_key_stride == 1):
-                    kind = _kind_if_uniform(mask, mask_start + start, valid, SPEC)
+                if not SPEC.mask_bits:
+                    if (end <= covered) & ((start >= cached) | SPEC.mask_cached) & (mask_key_stride == 1):
+                        kind = _kind_if_uniform(mask, mask_start + start, valid, SPEC)
         is_in_reach = (start >= shared_low) & (end <= tl.minimum(shared_high, keys))
         kind = tl.where((kind == WHOLE) & ~is_in_reach, UNKNOWN, kind)
 
