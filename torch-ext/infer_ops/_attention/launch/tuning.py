@@ -159,7 +159,7 @@ def invariant_tiles(card: Card, rows: int, heads: Heads) -> Tiles:
 
 def fresh_keys(tiles: Tiles) -> int:
     """Short tiles have few fresh keys. A small block for them saves registers, so that more programs fit a core."""
-    return min(tiles.keys, 32) if tiles.rows <= 32 else tiles.keys
+    return min(tiles.keys, tiles.rows) if tiles.rows <= 32 else tiles.keys
 
 
 def resident_programs(card: Card, tiles: Tiles, planned: bool = False) -> int:

@@ -145,9 +145,6 @@ def attend(
     programs_per_slot = KV_HEADS * V_BLOCKS * splits
     slots = tl.num_programs(0) // programs_per_slot
     slot = (tl.num_programs(0) - 1 - program) // programs_per_slot
-    if cu_seqlens_q is not None and cu_seqlens_k is not None and plan is None and not TILES.interior:
-        # Brings the likely sequence's entry into the cache, while the queries' lengths are still on their way.
-        tl.load(cu_seqlens_k + tl.minimum(slots - 1 - slot, batch), volatile=True)
     sequence, q_start, q_count, tile, split, splits = balance.find_tile(
         slot, slots, split, splits, plan, cu_seqlens_q, batch, tokens, GROUP, ROWS, not TILES.interior
     )
