@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import interpreter, launch_cache, private
+from . import hashing, interpreter, launch_cache, private
 from .card import Card
 from .kernels.specs import View
 
@@ -92,6 +92,7 @@ def launch(kernel: Any, programs: int, device: torch.device, /, variant: Any = N
 def _launch_through_triton(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
     """Returns the compiled kernel."""
     arguments.setdefault("enable_fp_fusion", True)
+    hashing.settle(kernel)
     tape = this_thread.tape
     compiled = None
     if tape is None or not tape.dry:

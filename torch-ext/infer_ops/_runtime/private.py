@@ -55,6 +55,17 @@ def load(compiled: Any) -> None:
     _ = compiled.run
 
 
+def awaits_hash(value: Any) -> bool:
+    """Whether it is a function that Triton compiles, and has not yet hashed."""
+    return hasattr(type(value), "cache_key") and getattr(value, "hash", "") is None
+
+
+def hash_and_forget_constants(function: Any) -> None:
+    """Triton then neither passes the function's global constants on to its callers, nor checks them at each launch."""
+    _ = function.cache_key
+    function.used_global_vals = {}
+
+
 def interpreter_classes() -> tuple[Any, Any]:
     """The class whose methods interpret Triton's operations, and the class of their operands."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
