@@ -19,8 +19,8 @@ _lock = threading.Lock()
 
 def settle(kernel: Any) -> None:
     """Call it before Triton first sees the kernel."""
-    with _lock:
-        if private.awaits_hash(kernel):
+    if private.awaits_hash(kernel):
+        with _lock:
             _hash_callees_first(kernel, visited=set())
 
 
