@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -140,6 +141,26 @@ def test_copy_reorder_and_reset(ops):
     twin.batch_select_indices(rows)
     torch.testing.assert_close(feed(model, twin, IDS[rows, 70:], 50), expected[rows, 70:], rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(feed(model, cache, IDS[:, 70:], 50), expected[:, 70:], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2 * CHUNK, 4 * CHUNK])
+def test_evictions_do_not_sync(ops, tokens):
+    model = tiny("llama", ops.hf.register())
+
+    def syncs(budget):
+        cache = ops.hf.CompressedCache(model.config, budget, chunk_size=CHUNK)
+        feed(model, cache, IDS[:, :40], 40)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                model(IDS[:, 40 : 40 + tokens], **{CACHE: cache}).logits.sum().item()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(each.message) for each in caught)
+
+    assert syncs(BUDGET) == syncs(1000) > 0
 
 
 def test_misuse_is_named(ops):

@@ -20,8 +20,8 @@ TRIALS = 25
 class Interrupter:
     """Counts the lines that the package runs above its ops, and raises KeyboardInterrupt at one of them."""
 
-    def __init__(self, ops, at=None):
-        self.prefixes = tuple(f"{ops.__name__}.{part}" for part in ("hf", "_engine", "_models", "_offload"))
+    def __init__(self, ops, at=None, parts=("hf", "_engine", "_models", "_offload")):
+        self.prefixes = tuple(f"{ops.__name__}.{part}" for part in parts)
         self.at = at
         self.lines = 0
 
@@ -98,6 +98,27 @@ def test_a_forward_pass_at_random_lines(ops, kind):
             model(IDS[:, 13:24], **{CACHE: cache})
         held = cache.get_seq_length()
         assert torch.equal(model(IDS[:, 40:46], **{CACHE: cache}).logits, expected[held]), f"at line {line}"
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.parametrize("tokens", [8, 12], ids=["within the budget", "beyond it"])
+def test_every_line_of_an_eviction(ops, adaptive, tokens):
+    model = models.tiny("llama", "cpu", num_hidden_layers=1)
+    model.set_attn_implementation(ops.hf.register())
+    start = ops.hf.CompressedCache(model.config, 8, chunk_size=4, adaptive=adaptive, protect_first=1, protect_last=0)
+    model(IDS[:1, :13], **{CACHE: start})
+    expected = model(IDS[:1, 40:42], **{CACHE: copy.deepcopy(start)}).logits
+
+    def read(cache, at=None):
+        with Interrupter(ops, at, ["_engine.stores.head_tokens"]) as counter:
+            model(IDS[:1, 13 : 13 + tokens], **{CACHE: cache})
+        return counter.lines
+
+    for line in range(1, read(copy.deepcopy(start)) + 1):
+        cache = copy.deepcopy(start)
+        with pytest.raises(KeyboardInterrupt):
+            read(cache, line)
+        assert torch.equal(model(IDS[:1, 40:42], **{CACHE: cache}).logits, expected), f"at line {line}"
 
 
 @pytest.mark.parametrize("kind", ["OffloadedCache", "CompressedCache"])

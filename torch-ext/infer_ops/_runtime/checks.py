@@ -148,6 +148,11 @@ def unit_stride(value: Tensor) -> Tensor:
     return value.clone(memory_format=torch.contiguous_format)
 
 
+def as_dtype(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `value.to(dtype)`, which takes microseconds even when it has nothing to do."""
+    return value if value.dtype == dtype else value.to(dtype)
+
+
 def as_words(value: Tensor) -> Tensor:
     """A view as integers of the same size, for ops that only move data."""
     return value.view(WORDS[value.element_size()])

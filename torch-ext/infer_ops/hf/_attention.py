@@ -49,13 +49,13 @@ def attend(
     dtype = query.dtype
     if not query.is_meta and torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
-    q = query.transpose(1, 2).to(dtype)
+    q = check.as_dtype(query.transpose(1, 2), dtype)
     if isinstance(key, Stored):
-        if isinstance(attention_mask, LazyMask):
+        if visibility.key_ranges is not None and isinstance(attention_mask, LazyMask):
             visibility = visibility.without_ranges(attention_mask.shape[3])
         return key.attend(module, q, visibility, scoring, arguments), None
-    k = key.transpose(1, 2).to(dtype)
-    v = value.transpose(1, 2).to(dtype)
+    k = check.as_dtype(key.transpose(1, 2), dtype)
+    v = check.as_dtype(value.transpose(1, 2), dtype)
     out = _attend_to_tensors(q, k, v, visibility, scoring, arguments)
     return out.view(*q.shape[:3], v.shape[3]), None
 

@@ -104,14 +104,10 @@ class BatchCache(Cache):
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         """The tokens are stored as they are attended to, and count once the last layer has done so."""
-        name = type(self).__name__
-        self._require_plain_layers()
-        attention = private.attention_name(self.config)
-        if attention != NAME:
-            raise ValueError(f"{name} needs attn_implementation=ops.hf.register(), got {attention!r} in its config")
-        if torch.compiler.is_compiling():
-            raise NotImplementedError(f"{name} changes size as it runs, so torch.compile cannot trace it")
-        k = key_states.transpose(1, 2).to(value_states.dtype)  # under autocast, rotary embedding leaves it in fp32
+        if layer_idx == 0 or self._next_layer == 0:  # once in a pass
+            self._check_loop()
+        # Under autocast, rotary embedding leaves the keys in fp32.
+        k = check.as_dtype(key_states.transpose(1, 2), value_states.dtype)
         stored = Stored(functools.partial(self._attend, layer_idx, k, value_states.transpose(1, 2)))
         return stored, stored
 
@@ -170,6 +166,15 @@ class BatchCache(Cache):
             warnings.warn(message, stacklevel=2)
             self.reset()
         self._weights = weights
+
+    def _check_loop(self) -> None:
+        name = type(self).__name__
+        self._require_plain_layers()
+        attention = private.attention_name(self.config)
+        if attention != NAME:
+            raise ValueError(f"{name} needs attn_implementation=ops.hf.register(), got {attention!r} in its config")
+        if torch.compiler.is_compiling():
+            raise NotImplementedError(f"{name} changes size as it runs, so torch.compile cannot trace it")
 
     def _require_plain_layers(self) -> None:
         for kind in self._kinds:

@@ -227,16 +227,18 @@ class BatchStore:
 
     def _conformed(self, index: int, inputs: Pass) -> Pass:
         """The inputs in the layer's dtype. From here on, the layer may hold more than has been committed."""
-        k = inputs.k.detach()
+        q, k, v = inputs[:3]
+        dtype = k.dtype
         template = self.layers[index].template
         if template is not None:
-            expected = template.shape[0], k.shape[1], *template.shape[2:]
+            rows, _, kv_heads, dim = template.shape
+            expected = rows, k.shape[1], kv_heads, dim
             check.shape("the new keys", k, expected, "the rows and heads that the cache holds")
-            k = k.to(template.dtype)
-        k = check.unit_stride(k)
-        v = k[..., : inputs.v.shape[3]] if inputs.is_latent else check.unit_stride(inputs.v.detach().to(k.dtype))
+            dtype = template.dtype
+        k = check.unit_stride(_detached(k, dtype))
+        v = k[..., : v.shape[3]] if inputs.is_latent else check.unit_stride(_detached(v, dtype))
         self._is_settled = False
-        return inputs._replace(q=inputs.q.detach().to(k.dtype), k=k, v=v)
+        return Pass(_detached(q, dtype), k, v, *inputs[3:])
 
 
 def export_scales(kv_format: KVFormat, scales: Scales, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -255,6 +257,12 @@ def saved_scales(tensors: dict[str, Tensor]) -> Scales:
 
 def saved_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
     return tensors.get("dtype", tensors["k"]).dtype
+
+
+def _detached(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return check.as_dtype(tensor, dtype)
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -49,10 +49,7 @@ class BudgetLayer(BatchLayer):
 
     @property
     def template(self) -> Tensor | None:
-        pages = self.pages
-        if pages is None:
-            return None
-        return pages.pools[0].new_empty(pages.rows, 0, pages.heads, pages.one_head.k_dim, dtype=pages.one_head.dtype)
+        return None if self.pages is None else self.pages.template
 
     @property
     def shortest(self) -> int:
@@ -98,7 +95,9 @@ class BudgetLayer(BatchLayer):
             out[place] = result
         if out is None:
             return inputs.q.new_zeros(batch, tokens, heads, inputs.v.shape[3])
-        return out[:, :tokens].contiguous()
+        if out.shape[1] > tokens:
+            out = out[:, :tokens]
+        return out.contiguous()
 
     def freeze(self, tokens: int, padding: Visibility) -> Frozen:
         pages = self.pages
@@ -169,7 +168,7 @@ class BudgetLayer(BatchLayer):
             scales = kv_format.choose_scales(k, k if inputs.is_latent else inputs.v)
             self.counts = [0] * len(k)
             self.pages = self._allocate(len(k), heads, scales, k.device)
-        self._undo = Undo(inputs.past, Mark(self.pages.layout, self.counts), self.queries)
+        self._undo = Undo(inputs.past, Mark(self.pages.layout, self.counts, k.shape[1]), self.queries)
         return self.pages, self._undo.mark
 
     def _rounds(self, pages: HeadPages, inputs: Pass, mark: Mark) -> Iterator[tuple[Any, Pass, Tensor | None]]:

@@ -43,6 +43,9 @@ class Policy(NamedTuple):
 def choose(policy: Policy, pages: HeadPages, row: int, seen: int, queries: Tensor | None, inputs: Pass) -> Choice:
     """For a row that has had `seen` real tokens. `queries [n, H, D]` are its latest."""
     scoring = inputs.scoring
+    lengths = pages.lengths[row, :, 0]
+    sizes = lengths.tolist() if policy.adaptive else [policy.budget + policy.chunk]
+    keys, values = pages.read(row, max(sizes))
 
     def score(heads: slice, length: int) -> Tensor:
         own_queries = None
@@ -51,14 +54,14 @@ def choose(policy: Policy, pages: HeadPages, row: int, seen: int, queries: Tenso
         own_scoring = scoring
         if scoring.sinks is not None:
             own_scoring = scoring._replace(sinks=scoring.sinks.view(pages.heads, -1)[heads].flatten())
-        k, v = pages.read(row, heads, length)
+        k = keys[:, heads, :length]
+        v = values[:, heads, :length]
         return policy.scorer.score(inputs.module, k, v, own_queries, own_scoring, (heads.start, pages.heads))[0]
 
     if not policy.adaptive:
-        scores = score(slice(0, pages.heads), policy.budget + policy.chunk)
+        scores = score(slice(0, pages.heads), sizes[0])
         return Choice(row, scores, [policy.budget] * pages.heads, seen, policy.protection)
-    lengths = pages.lengths[row, :, 0]
-    by_head = [score(slice(head, head + 1), length)[0] for head, length in enumerate(lengths.tolist())]
+    by_head = [score(slice(head, head + 1), length)[0] for head, length in enumerate(sizes)]
     scores = torch.nn.utils.rnn.pad_sequence(by_head, batch_first=True)
     return Choice(row, scores, _share_out(policy, scores, lengths), seen, policy.protection)
 

@@ -40,6 +40,7 @@ class Mark:
 
     layout: Layout
     counts: list[int]  # each row's real tokens
+    tokens: int  # in the pass
     saved: dict[Any, Any] = field(default_factory=dict)  # what the pass has overwritten
 
 
@@ -50,7 +51,7 @@ class Choice(NamedTuple):
     scores: Tensor  # [Hkv, n]
     counts: list[int]
     seen: int
-    protection: dict[str, Any]  # arguments of `compress_kv`
+    protection: dict[str, Any]  # arguments of `compress_kv`, and fields of `Selection`
 
 
 class HeadPages(ABC):
@@ -59,17 +60,18 @@ class HeadPages(ABC):
     page_size: int
 
     def __init__(self, size: Size, heads: Heads, kv_format: KVFormat, scales: Scales, device: torch.device) -> None:
-        self.rows, budget, self.chunk, self.adaptive = size
+        self.rows, self.budget, self.chunk, self.adaptive = size
         self.heads = heads.kv_heads
         self.one_head = heads._replace(kv_heads=1)
         self.format = kv_format
         self.scales = scales
         self.device = device
-        head_pages = ceil_div(budget + self.chunk, self.page_size)
+        head_pages = ceil_div(self.budget + self.chunk, self.page_size)
         self.row_pages = self.heads * head_pages
         if self.adaptive:
             self.row_pages += self.heads  # uneven heads each waste part of a page
         self.pools = self._allocate()  # each row has an equal run of each one's first dimension
+        self.template = torch.empty(self.rows, 0, self.heads, heads.k_dim, dtype=heads.dtype, device=device)
 
         table = self._count(self.heads * head_pages).view(self.heads, head_pages) + self._first_pages()
         positions = self._count(head_pages * self.page_size).repeat(self.rows, self.heads, 1)
@@ -88,8 +90,8 @@ class HeadPages(ABC):
     def append_and_attend(self, inputs: Pass, real: Tensor | None, mark: Mark) -> Tensor: ...
 
     @abstractmethod
-    def read(self, row: int, heads: slice, length: int) -> tuple[Tensor, Tensor]:
-        """Keys and values `[1, heads, length, D]`."""
+    def read(self, row: int, length: int) -> tuple[Tensor, Tensor]:
+        """Keys and values `[1, Hkv, length, D]`. Past a head's own length, they hold anything."""
 
     @abstractmethod
     def evict(self, choice: Choice, mark: Mark) -> None: ...
@@ -118,7 +120,7 @@ class HeadPages(ABC):
         for row, positions in enumerate(tensors["positions"]):
             lengths = (positions >= 0).sum(1, keepdim=True)
             layout = self._dealt(row, lengths[:, 0].tolist(), moves=True) if self.adaptive else self.layout
-            self._set_row(layout, row, positions, lengths, counts[row])
+            self.layout = self._with_row(layout, row, positions, lengths, counts[row])
         self._fill(tensors)
 
     def kept_positions(self) -> Tensor:
@@ -130,24 +132,29 @@ class HeadPages(ABC):
         by_row = [check.as_words(pool).unflatten(0, (self.rows, len(pool) // self.rows)) for pool in self.pools]
         self.pools = [own[rows].flatten(0, 1).view(pool.dtype) for own, pool in zip(by_row, self.pools, strict=True)]
         self.rows = len(rows)
+        self.template = self.template[rows]
         table = own_pages + self._first_pages()
         self.layout = Layout(table, self._slots_of(table), self.layout.positions[rows], self.lengths[rows])
 
-    def _keep(self, choice: Choice, kept: Tensor, lengths: Tensor) -> None:
+    def _layout_keeping(self, choice: Choice, kept: Tensor, lengths: Tensor) -> Layout:
         """Lays a row out for the tokens that were at the places `kept [Hkv, n]`, which ends in -1."""
-        layout = self._dealt(choice.row, choice.counts) if self.adaptive else self.layout
-        kept_positions = layout.positions[choice.row].gather(1, kept.clamp_min(0).long())
-        self._set_row(layout, choice.row, kept_positions.where(kept >= 0, -1), lengths, choice.seen)
+        layout = self.layout
+        if self.adaptive:
+            layout = self._dealt(choice.row, choice.counts)
+            kept = kept.clamp_min(0)
+        held = layout.positions[choice.row].gather(1, kept.long())
+        return self._with_row(layout, choice.row, held, lengths, choice.seen)
 
-    def _set_row(self, layout: Layout, row: int, held: Tensor, lengths: Tensor, seen: int) -> None:
+    def _with_row(self, layout: Layout, row: int, held: Tensor, lengths: Tensor, seen: int) -> Layout:
+        """Each head of the row holds the first `lengths [Hkv, 1]` positions of `held`, which may have any width."""
+        width = layout.positions.shape[2]
+        ahead = self._count(width) - lengths  # how many tokens are still to come before a place is filled
+        held = torch.nn.functional.pad(held, (0, width - held.shape[1]))
         positions = layout.positions.clone()
-        positions[row] = self._count(positions.shape[2]) + (seen - lengths)
-        width = min(held.shape[1], positions.shape[2])  # `held` may be as wide as a longer row
-        first = positions[row, :, :width]
-        first.copy_(held[:, :width].where(held[:, :width] >= 0, first))
+        positions[row] = torch.where(ahead < 0, held, ahead + seen)
         all_lengths = layout.lengths.clone()
         all_lengths[row] = lengths
-        self.layout = layout._replace(positions=positions, lengths=all_lengths)
+        return layout._replace(positions=positions, lengths=all_lengths)
 
     def _dealt(self, row: int, lengths: list[int], moves: bool = False) -> Layout:
         """Gives each head of the row room for its next tokens. Unless it `moves`, it keeps the pages that it uses."""

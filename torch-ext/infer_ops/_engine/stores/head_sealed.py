@@ -50,15 +50,15 @@ class SealedPages(HeadPages):
         self.append(k, v, real, mark)
         return out
 
-    def read(self, row: int, heads: slice, length: int) -> tuple[Tensor, Tensor]:
-        k, v = (each.to(self.one_head.dtype) for each in self._unsealed(row, heads, length))
+    def read(self, row: int, length: int) -> tuple[Tensor, Tensor]:
+        k, v = (each.to(self.one_head.dtype) for each in self._unsealed(row, length))
         return k[None], v[None]
 
     def evict(self, choice: Choice, mark: Mark) -> None:
         row = choice.row
         if mark.counts[row] and row not in mark.saved:
             mark.saved[row] = self._sealed_of(row).to("cpu", non_blocking=True, copy=True)
-        k, v = self._unsealed(row, slice(None), choice.scores.shape[1])
+        k, v = self._unsealed(row, choice.scores.shape[1])
         kept = compress_kv(
             k[:, :, None],
             v[:, :, None],
@@ -69,7 +69,7 @@ class SealedPages(HeadPages):
             **choice.protection,
         )
         places = kept.positions[:, 0]
-        self._keep(choice, places, kept.lengths)
+        self.layout = self._layout_keeping(choice, places, kept.lengths)
         sequences = slice(row * self.heads, (row + 1) * self.heads)
         self._write(kept.k, kept.v, sequences, places >= 0 if self.adaptive else None)
 
@@ -113,14 +113,14 @@ class SealedPages(HeadPages):
             call.cu_seqlens = torch.nn.functional.pad(is_real.sum(1).cumsum(0), (1, 0))
         SEAL(call)
 
-    def _unsealed(self, row: int, heads: slice, length: int) -> list[Tensor]:
-        """Keys and values `[heads, length, D]` in fp32. Past a head's own length, they hold anything."""
-        table = self.layout.table[row, heads, : ceil_div(length, PAGE)]
+    def _unsealed(self, row: int, length: int) -> list[Tensor]:
+        """Keys and values `[Hkv, length, D]` in fp32. Past a head's own length, they hold anything."""
+        table = self.layout.table[row, :, : ceil_div(length, PAGE)]
         decoded = self.format.decode([self.pools[2][table.flatten()]], self.one_head, self.scales)
-        is_open = (self._count(table.shape[1]) == self.lengths[row, heads] // PAGE)[..., None, None]
+        is_open = (self._count(table.shape[1]) == self.lengths[row] // PAGE)[..., None, None]
         result = []
         for own, pool in zip(decoded, self.pools[:2], strict=True):
-            open_pages = pool.unflatten(0, (self.rows, self.heads))[row, heads, None, :, 0]
+            open_pages = pool.unflatten(0, (self.rows, self.heads))[row, :, None, :, 0]
             pages = torch.where(is_open, open_pages, own[:, :, 0].unflatten(0, table.shape))
             result.append(pages.flatten(1, 2)[:, :length])
         return result

@@ -1,20 +1,25 @@
 """Compressed KV in a format that stores each token by itself, so that an eviction only moves tokens.
 
-To undo a pass, it keeps a copy of the tokens that were there before it and have been evicted.
+To undo a pass, it keeps a copy of the tokens that the pass evicts. An eviction must not sync, since the host would then
+fall behind the GPU.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._compress.call import Compaction, Selection, selection
+from ..._compress.op import GATHER, SCATTER, SELECT
 from ..._runtime import checks as check
 from ..._runtime.sizes import ceil_div
 from ...attention import paged_attention
-from ...compress import compress_kv
 from .batch import Pass
-from .head_pages import Choice, HeadPages, Mark
+from .head_pages import Choice, HeadPages, Layout, Mark
 from .parts import from_heads, to_heads, values_of, write
+
+UNFINISHED = "unfinished"  # in `Mark.saved`, beside the rows
 
 
 class Tokens(NamedTuple):
@@ -30,10 +35,17 @@ class Tokens(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """Of the tokens that a row held before the pass: those that are gone, and if `is_complete`, all the others."""
+    """Covers the tokens that a row held before the pass and has lost, and if `is_complete`, all the others."""
 
     parts: list[Tokens]
     is_complete: bool
+
+
+class Eviction(NamedTuple):
+    """The two steps that change the pages. They can be repeated, so `go_back` may finish them after an interrupt."""
+
+    move: Compaction
+    layout: Layout
 
 
 class TokenPages(HeadPages):
@@ -50,7 +62,10 @@ class TokenPages(HeadPages):
             slots = self.layout.slots.gather(2, self.lengths)
         else:
             slots = self.layout.slots.gather(2, self.lengths + self._count(added))
-        write(to_heads(k, self.heads), to_heads(v, self.heads), self.pools, slots.flatten(0, 1), self.scales)
+        # `write_kv` would copy these itself, and could then not replay its launch.
+        k = to_heads(k, self.heads).contiguous()
+        v = to_heads(v, self.heads).contiguous()
+        write(k, v, self.pools, slots.flatten(0, 1), self.scales)
         self.layout = self.layout._replace(lengths=self.lengths + added)
 
     def append_and_attend(self, inputs: Pass, real: Tensor | None, mark: Mark) -> Tensor:
@@ -68,31 +83,31 @@ class TokenPages(HeadPages):
         sinks = scoring.sinks.view(self.heads, 1, -1).repeat(self.rows, 1, 1)
         return from_heads((out * torch.sigmoid(lse - sinks)[..., None]).to(inputs.q), self.heads)
 
-    def read(self, row: int, heads: slice, length: int) -> tuple[Tensor, Tensor]:
-        pages = self.layout.table[row, heads, : ceil_div(length, self.page_size)]
+    def read(self, row: int, length: int) -> tuple[Tensor, Tensor]:
+        pages = self.layout.table[row, :, : ceil_div(length, self.page_size)]
         stored = [check.as_words(pool)[pages].view(pool.dtype) for pool in self.pools]
         k, v = (each.flatten(1, 3)[None, :, :length] for each in self.format.decode(stored, self.one_head, self.scales))
         return k, values_of(k, v, k.shape[3])
 
     def evict(self, choice: Choice, mark: Mark) -> None:
-        row = choice.row
-        if mark.counts[row] == 0:
-            self._compact(choice)
-            return
-        gone = mark.saved[row].parts if row in mark.saved else []
-        held = self._tokens_before(row, mark.counts[row])
-        mark.saved[row] = Saved([*gone, held], is_complete=True)
-        self._compact(choice)
-        mark.saved[row] = Saved([*gone, held.where(~self._holds(row, held))], is_complete=False)
+        kept = self._select(choice)
+        places = kept.positions[:, 0]
+        self._save(choice.row, places, mark)
+        move = self._gather(choice.row, kept.positions)
+        mark.saved[UNFINISHED] = Eviction(move, self._layout_keeping(choice, places, kept.lengths))
+        self._finish_eviction(mark)
 
     def go_back(self, mark: Mark) -> None:
+        if UNFINISHED in mark.saved:
+            self._finish_eviction(mark)
         for row, saved in mark.saved.items():
             if not saved.is_complete:
-                mark.saved[row] = Saved([*saved.parts, self._tokens_before(row, mark.counts[row])], is_complete=True)
+                held = self._copy(row, self._is_held(row), int(self.lengths[row].sum()))
+                mark.saved[row] = Saved([*saved.parts, held], is_complete=True)
         self.layout = mark.layout
         for row, saved in mark.saved.items():
             for tokens in saved.parts:
-                self._put_back(row, tokens)
+                self._put_back(row, tokens.where(tokens.positions < mark.counts[row]))
 
     def export(self) -> dict[str, Tensor]:
         slots = self._held_slots()
@@ -107,19 +122,45 @@ class TokenPages(HeadPages):
         for pool, name in zip(self._by_slot(), ("k", "v"), strict=True):
             pool[slots] = check.as_words(tensors[name])
 
-    def _compact(self, choice: Choice) -> None:
+    def _select(self, choice: Choice) -> Selection:
+        call = selection(check.unit_stride(choice.scores)[:, None], max(choice.counts), **choice.protection)
+        call.kv_lens = self.lengths[choice.row, :, 0]
+        if self.adaptive:
+            call.counts = self.lengths.new_tensor(choice.counts)[:, None]
+        SELECT(call)
+        return call
+
+    def _save(self, row: int, kept: Tensor, mark: Mark) -> None:
+        """Before a full row loses all but the places `kept [Hkv, n]`, which ends in -1."""
+        saved = mark.saved.get(row, Saved([], is_complete=mark.counts[row] == 0))
+        if saved.is_complete:
+            return
+        is_held = self._is_held(row)
+        if mark.tokens > self.budget:  # the pass may evict more than the row holds
+            held = self._copy(row, is_held, self.heads * (self.budget + self.chunk))
+            mark.saved[row] = Saved([held], is_complete=True)
+            return
+        if self.adaptive:
+            kept = kept.maximum(kept[:, :1])  # a place that is kept anyway, instead of -1
+        is_evicted = is_held.scatter_(1, kept.long(), False)
+        evicted = self._copy(row, is_evicted, self.heads * self.chunk)
+        mark.saved[row] = Saved([*saved.parts, evicted], is_complete=False)
+
+    def _gather(self, row: int, kept: Tensor) -> Compaction:
+        """Copies the kept tokens out. Returns the call that writes them to the front of their heads' pages."""
         k, v = self.pools
-        result = compress_kv(
-            k,
-            values_of(k, v, 1),
-            choice.scores[:, None],
-            max(choice.counts),
-            page_table=self.layout.table[choice.row],
-            kv_lens=self.lengths[choice.row],
-            counts=self.lengths.new_tensor(choice.counts) if self.adaptive else None,
-            **choice.protection,
-        )
-        self._keep(choice, result.positions[:, 0], result.lengths)
+        v = values_of(k, v, 1)
+        kept_k = k.new_empty(self.heads, kept.shape[2], 1, k.shape[3])
+        kept_v = v.new_empty(self.heads, kept.shape[2], 1, v.shape[3])
+        call = Compaction(kept_k, kept_v, k, v, self.layout.table[row], kept)
+        GATHER(call)
+        return dataclasses.replace(call, back=True)
+
+    def _finish_eviction(self, mark: Mark) -> None:
+        move, layout = mark.saved[UNFINISHED]
+        SCATTER(move)
+        self.layout = layout
+        del mark.saved[UNFINISHED]
 
     def _by_slot(self) -> list[Tensor]:
         return [check.as_words(pool).flatten(0, 2) for pool in self.pools]
@@ -128,18 +169,15 @@ class TokenPages(HeadPages):
         slots = self.layout.slots
         return slots[self._count(slots.shape[2]) < self.lengths]
 
-    def _tokens_before(self, row: int, position: int) -> Tokens:
-        """A copy of those that the row holds. This syncs."""
-        _, slots, positions, lengths = (part[row] for part in self.layout)
-        is_held = self._count(positions.shape[1]) < lengths
-        heads, places = (is_held & (positions < position)).nonzero(as_tuple=True)
-        k, v = (pool[slots[heads, places]] for pool in self._by_slot())
-        return Tokens(heads, positions[heads, places], k, v)
+    def _is_held(self, row: int) -> Tensor:
+        return self._count(self.layout.slots.shape[2]) < self.lengths[row]
 
-    def _holds(self, row: int, tokens: Tokens) -> Tensor:
-        places = self._places_of(row, tokens)
-        positions = self.layout.positions[row]
-        return positions[tokens.heads, places.clamp_max(positions.shape[1] - 1)] == tokens.positions
+    def _copy(self, row: int, is_chosen: Tensor, count: int) -> Tokens:
+        """`is_chosen [Hkv, n]` marks `count` of the row's places."""
+        heads, places = is_chosen.nonzero_static(size=count).unbind(1)
+        slots = self.layout.slots[row, heads, places]
+        k, v = (pool.index_select(0, slots) for pool in self._by_slot())
+        return Tokens(heads, self.layout.positions[row, heads, places], k, v)
 
     def _put_back(self, row: int, tokens: Tokens) -> None:
         """Writes tokens to where the layout has their positions."""

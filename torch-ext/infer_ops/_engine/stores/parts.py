@@ -51,6 +51,9 @@ def to_heads(states: Tensor, kv_heads: int) -> Tensor:
 
 
 def from_heads(states: Tensor, kv_heads: int) -> Tensor:
+    sequences, tokens, group, dim = states.shape
+    if tokens == 1:
+        return states.reshape(sequences // kv_heads, 1, kv_heads * group, dim)
     return states.unflatten(0, (-1, kv_heads)).transpose(1, 2).flatten(2, 3)
 
 
@@ -111,5 +114,5 @@ def _over_part(q: Tensor, v_dim: int, part: Part, scoring: Scoring) -> Result:
     lse = call.outputs.lse
     assert lse is not None
     if part.by_head:
-        return from_heads(out, kv_heads), from_heads(lse, kv_heads).contiguous()
+        return from_heads(out, kv_heads), from_heads(lse[..., None], kv_heads)[..., 0].contiguous()
     return out, lse
