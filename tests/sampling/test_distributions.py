@@ -117,6 +117,23 @@ KERNELS = pytest.mark.parametrize(
 
 
 @KERNELS
+@pytest.mark.parametrize("case", ["top-k", "top-p", "heavy groups that keep little"])
+def test_a_cut_that_keeps_part_of_most_groups(ops, device, monkeypatch, case):
+    """The kernel first races the groups that look fastest. In the last case, the winner is often not among them."""
+    vocab, rows = (151936, 200) if device.type == "cuda" else (20000, 6)
+    logits = randn("cpu", rows, vocab, spread=0.1)
+    options = {"top_k": vocab // 8, "top_p": 0.9} if case == "top-k" else {"top_p": 0.3}
+    if case.startswith("heavy"):
+        logits[:, vocab // 2 :] = -math.inf
+        logits[:, ::128] = 0.6
+        options["min_p"] = 0.9
+    ours, theirs = on_kernels_and_on_pytorch(
+        ops.sample, logits, device=device, monkeypatch=monkeypatch, **options, seed=torch.arange(rows)
+    )
+    assert ours.tolist() == theirs.tolist()
+
+
+@KERNELS
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 def test_kernels_draw_the_tokens_of_the_pytorch_back_end(ops, device, monkeypatch, options):
     vocab, copies = (151936, 4) if device.type == "cuda" else (1500, 1)

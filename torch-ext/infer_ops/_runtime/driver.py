@@ -110,9 +110,13 @@ def _launch_variant(kernel: Any, programs: int, gpu: int, variant: Any, argument
     if known is None:
         bind_context(gpu)
         compiled = _launch_through_triton(kernel, programs, arguments)
-        launch_cache.remember(key, (*private.starter(compiled), operator.itemgetter(*kernel.arg_names)))
+        in_order = operator.itemgetter(*kernel.arg_names)
+        tensor_names = [name for name, value in arguments.items() if isinstance(value, Tensor)]
+        launch_cache.remember(key, (*private.starter(compiled), in_order, tensor_names))
         return
-    start, leading, in_order = known
+    start, leading, in_order, tensor_names = known
+    for name in tensor_names:  # given a tensor, Triton asks the driver where its memory is
+        arguments[name] = arguments[name].data_ptr()
     start(programs, 1, 1, private.current_stream_handle(gpu), *leading, *in_order(arguments))
 
 

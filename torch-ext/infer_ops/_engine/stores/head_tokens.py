@@ -174,10 +174,13 @@ class TokenPages(HeadPages):
 
     def _copy(self, row: int, is_chosen: Tensor, count: int) -> Tokens:
         """`is_chosen [Hkv, n]` marks `count` of the row's places."""
-        heads, places = is_chosen.nonzero_static(size=count).unbind(1)
-        slots = self.layout.slots[row, heads, places]
+        # As `nonzero`, which would sync. Number n is the first place where their running count exceeds n.
+        running_count = is_chosen.flatten().cumsum(0, dtype=torch.int32)
+        places = torch.searchsorted(running_count, self._count(count), right=True)
+        slots = self.layout.slots[row].flatten().index_select(0, places)
+        positions = self.layout.positions[row].flatten().index_select(0, places)
         k, v = (pool.index_select(0, slots) for pool in self._by_slot())
-        return Tokens(heads, self.layout.positions[row, heads, places], k, v)
+        return Tokens(places // is_chosen.shape[1], positions, k, v)
 
     def _put_back(self, row: int, tokens: Tokens) -> None:
         """Writes tokens to where the layout has their positions."""

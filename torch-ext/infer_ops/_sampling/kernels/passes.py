@@ -8,7 +8,6 @@ import triton.language as tl
 
 from ..._runtime.kernels import bits
 from . import layout, rows
-from .groups import Summary
 from .rows import ACTIVE, CUT, KEPT, Cut, Row
 
 CANDIDATES = tl.constexpr(layout.CANDIDATES)
@@ -63,9 +62,9 @@ def _list_marks(
 
 
 @triton.jit
-def activate(row: Row, summary: Summary, bound: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def activate(row: Row, peaks: tl.tensor, bound: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """Lists the active groups in order, and counts them. If most are active, all count as such and need no list."""
-    _mark(row, 0, (summary.peaks >= bound) & (summary.peaks > float("-inf")), SPEC)
+    _mark(row, 0, (peaks >= bound) & (peaks > float("-inf")), SPEC)
     count = _list_marks(row, (SPEC.groups + 31) // 32, rows.section(row, ACTIVE, SPEC), SPEC.groups, SPEC)
     return tl.where(4 * count > 3 * SPEC.groups, SPEC.groups, count)
 

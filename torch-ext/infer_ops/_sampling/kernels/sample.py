@@ -12,6 +12,9 @@ from .rows import KEPT, PEAKS, Cut, Row
 
 ATTEMPTS = tl.constexpr(layout.ATTEMPTS)
 ATTEMPT_TOP_P = tl.constexpr(layout.ATTEMPT_TOP_P)
+HEAT_FROM_TILES = tl.constexpr(4)  # of active groups. Fewer are weighed as quickly as a heat is chosen
+HEAT_SPEED = tl.constexpr(1 / 6)  # over the kept weight. One winner in e^6 is slower
+ROUNDING_ROOM = tl.constexpr(1.01)
 
 
 @triton.jit
@@ -23,10 +26,10 @@ def _best(row: Row, peaks: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def _draw_kept_group(
+def _race(
     row: Row, top: tl.tensor, active: tl.tensor, cut: Cut, row_noise: Noise, stream: tl.tensor, SPEC: tl.constexpr
-) -> tl.tensor:
-    """As `noise.draw_group`, among the active groups."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `noise.draw_group`, among what a cut keeps of the active groups. Returns the winner's speed too."""
     CHUNK: tl.constexpr = min(SPEC.lanes, 256)
     passes.weigh_groups(row, top, active, cut, False, SPEC)
     fastest = tl.zeros([CHUNK], tl.float32)
@@ -39,7 +42,47 @@ def _draw_kept_group(
         earlier_fastest = fastest
         fastest = tl.maximum(fastest, speed)
         winner = tl.where(speed > earlier_fastest, group, winner)
-    return tl.min(tl.where(fastest == tl.max(fastest, 0), winner, SPEC.groups), 0) * SPEC.width
+    best = tl.max(fastest, 0)
+    return tl.min(tl.where(fastest == best, winner, SPEC.groups), 0) * SPEC.width, best
+
+
+@triton.jit
+def _draw_kept_group(
+    row: Row,
+    summary: Summary,
+    active: tl.tensor,
+    cut: Cut,
+    kept_weight: tl.tensor,
+    row_noise: Noise,
+    stream: tl.tensor,
+    SPEC: tl.constexpr,
+) -> tl.tensor:
+    """As `_race`, but it seldom weighs many groups. `kept_weight` is a guess, which affects only the time.
+
+    A group's whole mass bounds its speed. So a *heat* of the few groups that could reach some speed races first. If
+    its winner does reach that speed, no other group could have won.
+    """
+    has_heat = active > HEAT_FROM_TILES * SPEC.tile
+    least_speed = tl.where(has_heat, HEAT_SPEED * kept_weight, 0.0)
+    first = active * 0
+    is_done = active < 0  # False
+    while ~is_done:
+        if has_heat:
+            bounds = noise.speeds(ROUNDING_ROOM * summary.masses, row_noise, stream, tl.arange(0, SPEC.lanes))
+            peaks = tl.where(bounds >= least_speed, summary.peaks, float("-inf"))
+            active = passes.activate(row, peaks, cut.threshold, SPEC)
+        first, speed = _race(row, summary.top, active, cut, row_noise, stream, SPEC)
+        is_done = ~(speed < least_speed)
+        least_speed *= 0  # all groups run the second race
+    return first
+
+
+@triton.jit
+def _guess_kept_weight(
+    row: Row, summary: Summary, cut: Cut, top_k: tl.tensor, top_p: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    least_of_top_k = top_k * rows.weight(cut.threshold, summary.top, row, SPEC)
+    return tl.maximum(top_p * tl.where(top_k > 0, least_of_top_k, summary.total), 1.0)
 
 
 @triton.jit
@@ -73,7 +116,7 @@ def _in_nucleus(
                 last_tie = token * 0 - 1
             else:
                 last_tie = token - 1
-            active = passes.activate(row, summary, logit, SPEC)
+            active = passes.activate(row, summary.peaks, logit, SPEC)
             inside = passes.weigh(row, summary.top, active, Cut(logit, last_tie), SPEC) < limit
     return inside
 
@@ -94,7 +137,8 @@ def _draw_filtered(
         is_done = stream == attempts
         if is_done:
             cut, active = search.find_cut(row, summary, top_k, top_p, min_logit, SPEC)
-            first = _draw_kept_group(row, summary.top, active, cut, row_noise, stream, SPEC)
+            kept_weight = _guess_kept_weight(row, summary, cut, top_k, top_p, SPEC)
+            first = _draw_kept_group(row, summary, active, cut, kept_weight, row_noise, stream, SPEC)
         else:
             first = noise.draw_group(summary.masses, row_noise, stream, SPEC)
         token, logit = _draw_in_group(row, summary.top, first, cut, row_noise, stream, SPEC)

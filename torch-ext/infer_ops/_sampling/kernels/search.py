@@ -144,7 +144,7 @@ def find_cut(
                 low = _bound_by_weight(row, summary, target, floor, SPEC)
             else:
                 low = _bound_by_count(summary, top_k, floor, SPEC)
-            active = passes.activate(row, summary, to_value(low, SPEC), SPEC)
+            active = passes.activate(row, summary.peaks, to_value(low, SPEC), SPEC)
             band = Band(low, ceiling, target, target * 0, target)
             share = tl.where(by_weight & (low == floor) & (not SPEC.joint), top_p, 0.0)
             band, size, weight_above = bands.isolate(row, summary, active, band, by_weight, share, SPEC)
@@ -173,5 +173,5 @@ def find_cut(
     if (min_logit > threshold) | (active == 0):
         threshold = tl.maximum(threshold, min_logit)
         last_tie = top_k * 0 + SPEC.vocab
-        active = passes.activate(row, summary, threshold, SPEC)
+        active = passes.activate(row, summary.peaks, threshold, SPEC)
     return Cut(threshold, last_tie), active
