@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from . import layout, passes, rows
+from . import groups, layout, passes, rows
 from .groups import Summary
 from .rows import Row
 
@@ -210,35 +210,39 @@ def _try_guesses(
     return band, size, weight_above
 
 
+@triton.jit(noinline=True)
+def _narrow_and_list(
+    row: Row, active: tl.tensor, band: Band, by_weight: tl.tensor, share: tl.tensor, SPEC: tl.constexpr
+) -> tuple[Band, tl.tensor, tl.tensor]:
+    """As `isolate`, for a band that is too wide to be listed as it is."""
+    summary = groups.summarise(row, SPEC)
+    size = active * 0 + CANDIDATES + 1
+    weight_above = tl.full([], UNKNOWN_WEIGHT, tl.float32)
+    if band.target >= SAMPLED_FROM:
+        band, size, weight_above = _try_guesses(row, summary, active, band, by_weight, share, SPEC)
+    turn = active * 0
+    while (size > CANDIDATES) & (band.high > band.low + 1):
+        band = _narrow(row, summary, active, band, _pivots(band, summary, turn, SPEC), by_weight, 0.0, 1, SPEC)
+        size = _most_logits(row, summary, band, by_weight, SPEC)
+        if size <= CANDIDATES:
+            size = passes.gather(row, active, to_value(band.low, SPEC), to_value(band.high, SPEC), SPEC)
+        turn += 1
+    return band, size, weight_above
+
+
 @triton.jit
 def isolate(
-    row: Row,
-    summary: Summary,
-    active: tl.tensor,
-    band: Band,
-    by_weight: tl.tensor,
-    share: tl.tensor,
-    SPEC: tl.constexpr,
+    row: Row, active: tl.tensor, band: Band, by_weight: tl.tensor, share: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[Band, tl.tensor, tl.tensor]:
     """Narrows the band until its logits are listed, and counts them. If they still do not fit, all are equal.
 
     It also returns the weight above the band, or UNKNOWN_WEIGHT. `share` is the target over the measure from the band's
     `low` up, or 0 if that is not known. A sample tells a share better than an amount.
     """
-    size = tl.where(active <= CANDIDATES // 2, 0, CANDIDATES + 1)  # a guess, until `gather` has counted
+    size = active * 0 + CANDIDATES + 1
     weight_above = tl.full([], UNKNOWN_WEIGHT, tl.float32)
-    may_guess = band.target >= SAMPLED_FROM
-    turn = active * 0
-    is_done = active < 0  # False
-    while ~is_done:
-        if size <= CANDIDATES:
-            size = passes.gather(row, active, to_value(band.low, SPEC), to_value(band.high, SPEC), SPEC)
-        if (size > CANDIDATES) & may_guess:
-            band, size, weight_above = _try_guesses(row, summary, active, band, by_weight, share, SPEC)
-            may_guess = active < 0  # False
-        is_done = (size <= CANDIDATES) | (band.high == band.low + 1)
-        if ~is_done:
-            band = _narrow(row, summary, active, band, _pivots(band, summary, turn, SPEC), by_weight, 0.0, 1, SPEC)
-            size = _most_logits(row, summary, band, by_weight, SPEC)
-            turn += 1
+    if active <= CANDIDATES // 2:
+        size = passes.gather(row, active, to_value(band.low, SPEC), to_value(band.high, SPEC), SPEC)
+    if size > CANDIDATES:
+        band, size, weight_above = _narrow_and_list(row, active, band, by_weight, share, SPEC)
     return band, size, weight_above

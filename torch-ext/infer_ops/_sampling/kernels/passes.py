@@ -200,7 +200,7 @@ def listed_tokens(row: Row, active: tl.tensor, size: tl.tensor, SPEC: tl.constex
     return group_at(row, position // SPEC.width, active, SPEC) * SPEC.width + position % SPEC.width
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def nth_tie(row: Row, active: tl.tensor, value: tl.tensor, number: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """The token of the `number`-th logit, from 1, that equals `value`; past the vocabulary if there is none."""
     weigh_groups(row, value, active, Cut(value, 0), True, SPEC)

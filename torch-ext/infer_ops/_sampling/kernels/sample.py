@@ -46,10 +46,21 @@ def _race(
     return tl.min(tl.where(fastest == best, winner, SPEC.groups), 0) * SPEC.width, best
 
 
+@triton.jit(noinline=True)
+def _activate_heat(
+    row: Row, cut: Cut, least_speed: tl.tensor, row_noise: Noise, stream: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """As `passes.activate`, for the groups that the cut may leave fast enough."""
+    summary = groups.summarise(row, SPEC)
+    bounds = noise.speeds(ROUNDING_ROOM * summary.masses, row_noise, stream, tl.arange(0, SPEC.lanes))
+    peaks = tl.where(bounds >= least_speed, summary.peaks, float("-inf"))
+    return passes.activate(row, peaks, cut.threshold, SPEC)
+
+
 @triton.jit
 def _draw_kept_group(
     row: Row,
-    summary: Summary,
+    top: tl.tensor,
     active: tl.tensor,
     cut: Cut,
     kept_weight: tl.tensor,
@@ -68,10 +79,8 @@ def _draw_kept_group(
     is_done = active < 0  # False
     while ~is_done:
         if has_heat:
-            bounds = noise.speeds(ROUNDING_ROOM * summary.masses, row_noise, stream, tl.arange(0, SPEC.lanes))
-            peaks = tl.where(bounds >= least_speed, summary.peaks, float("-inf"))
-            active = passes.activate(row, peaks, cut.threshold, SPEC)
-        first, speed = _race(row, summary.top, active, cut, row_noise, stream, SPEC)
+            active = _activate_heat(row, cut, least_speed, row_noise, stream, SPEC)
+        first, speed = _race(row, top, active, cut, row_noise, stream, SPEC)
         is_done = ~(speed < least_speed)
         least_speed *= 0  # all groups run the second race
     return first
@@ -127,24 +136,22 @@ def _draw_filtered(
 ) -> tuple[tl.tensor, tl.tensor]:
     """An unfiltered draw that the filters keep is as good as a filtered one, and needs no search for the cut."""
     top_k, top_p, min_logit = search.filters_of(source, row, summary, SPEC)
-    attempts = tl.where((top_k == 0) & (top_p >= ATTEMPT_TOP_P), ATTEMPTS, 0)
-    cut = Cut(tl.full([], float("-inf"), tl.float32), top_k * 0)
     token = top_k * 0
     logit = min_logit
     stream = top_k * 0
-    is_done = top_k < 0  # False
-    while ~is_done:
-        is_done = stream == attempts
-        if is_done:
-            cut, active = search.find_cut(row, summary, top_k, top_p, min_logit, SPEC)
-            kept_weight = _guess_kept_weight(row, summary, cut, top_k, top_p, SPEC)
-            first = _draw_kept_group(row, summary, active, cut, kept_weight, row_noise, stream, SPEC)
-        else:
+    is_kept = top_k < 0  # False
+    if (top_k == 0) & (top_p >= ATTEMPT_TOP_P):
+        while ~is_kept & (stream < ATTEMPTS):
             first = noise.draw_group(summary.masses, row_noise, stream, SPEC)
+            token, logit = _draw_in_group(row, summary.top, first, Cut(float("-inf"), 0), row_noise, stream, SPEC)
+            if logit >= min_logit:
+                is_kept = _in_nucleus(row, summary, token, logit, top_p, SPEC)
+            stream += 1
+    if ~is_kept:
+        cut, active = search.find_cut(row, summary, top_k, top_p, min_logit, SPEC)
+        kept_weight = _guess_kept_weight(row, summary, cut, top_k, top_p, SPEC)
+        first = _draw_kept_group(row, summary.top, active, cut, kept_weight, row_noise, stream, SPEC)
         token, logit = _draw_in_group(row, summary.top, first, cut, row_noise, stream, SPEC)
-        if ~is_done & (logit >= min_logit):
-            is_done = _in_nucleus(row, summary, token, logit, top_p, SPEC)
-        stream += 1
     return token, logit
 
 

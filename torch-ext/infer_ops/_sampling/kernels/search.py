@@ -32,12 +32,18 @@ def _bound_by_count(summary: Summary, top_k: tl.tensor, floor: tl.tensor, SPEC: 
     high = to_key(summary.top, SPEC) + 1
     few = tl.cdiv(top_k + top_k // 8 + 6, SPEC.tile) * SPEC.tile
     while (count > few) & (high > low + 1):
-        middle = midpoint(low, high)
-        reached = tl.sum((summary.peaks >= to_value(middle, SPEC)).to(tl.int32), 0)
-        enough = reached >= top_k
-        low = tl.where(enough, middle, low)
-        high = tl.where(enough, high, middle)
-        count = tl.where(enough, reached, count)
+        # One sum counts the peaks at two keys, each in its half of a word.
+        third = tl.maximum((high.to(tl.int64) - low) // 3, 1).to(tl.int32)
+        pivots = (low + third, high - third)
+        in_low_half = tl.where(summary.peaks >= to_value(pivots[0], SPEC), 1, 0)
+        in_high_half = tl.where(summary.peaks >= to_value(pivots[1], SPEC), 1 << 16, 0)
+        both = tl.sum(in_low_half + in_high_half, 0)
+        counts = (both & 0xFFFF, both >> 16)
+        for n in tl.static_range(2):
+            enough = counts[n] >= top_k
+            low = tl.where(enough, pivots[n], low)
+            high = tl.where(enough, high, tl.minimum(pivots[n], high))
+            count = tl.where(enough, counts[n], count)
     return tl.where(count >= top_k, low, floor)
 
 
@@ -76,14 +82,16 @@ def _bisect(
     reached = tl.sum(tl.where(keys >= low, packed, 0), 0)
     above = reached * 0
     needed = tl.minimum(tl.maximum(_fixed(band.target - band.above), 1), reached >> COUNT_BITS)
+    # Top-k's cut is seldom far above the bound that the peaks gave, so its first try is an eighth of the way up.
+    middle = tl.where(by_weight, midpoint(low, high), low + tl.maximum((high >> 3) - (low >> 3), 1))
     while (high > low + 1) & (((reached - above) & COUNT_MASK) > 1) & (reached >> COUNT_BITS != needed):
-        middle = midpoint(low, high)
         measure = tl.sum(tl.where(keys >= middle, packed, 0), 0)
         enough = measure >> COUNT_BITS >= needed
         low = tl.where(enough, middle, low)
         reached = tl.where(enough, measure, reached)
         high = tl.where(enough, high, middle)
         above = tl.where(enough, above, measure)
+        middle = midpoint(low, high)
 
     # Top-p may need only some of the logits that tie at the cut. A bisection on token ids finds the first of those.
     last_tie = low * 0 + SPEC.vocab
@@ -133,8 +141,9 @@ def find_cut(
     size = top_k * 0  # of the list
     is_listed = top_k < 0  # whether the list holds all that top-k kept; False so far
 
-    # Stage 0 is top-k and stage 1 is top-p. As a loop, they share their compiled code.
-    for stage in range(tl.where(top_k > 0, 0, 1), tl.where(top_p < 1, 2, 1)):
+    # Stage 0 is top-k and stage 1 is top-p. As a loop, they share their compiled code. It has two turns at most, so
+    # nothing is worth moving out of it.
+    for stage in tl.range(tl.where(top_k > 0, 0, 1), tl.where(top_p < 1, 2, 1), disable_licm=True):
         by_weight = top_k * 0 + stage == 1
         target = tl.where(by_weight, top_p * basis, top_k.to(tl.float32))
         band = Band(floor, ceiling, target, target * 0, target)
@@ -147,7 +156,7 @@ def find_cut(
             active = passes.activate(row, summary.peaks, to_value(low, SPEC), SPEC)
             band = Band(low, ceiling, target, target * 0, target)
             share = tl.where(by_weight & (low == floor) & (not SPEC.joint), top_p, 0.0)
-            band, size, weight_above = bands.isolate(row, summary, active, band, by_weight, share, SPEC)
+            band, size, weight_above = bands.isolate(row, active, band, by_weight, share, SPEC)
         is_listed = (band.high == ceiling) & (size <= CANDIDATES)
         weight_above = tl.where(is_listed, 0.0, weight_above)
         needs_basis = ~by_weight & (top_p < 1) & (not SPEC.joint)
