@@ -76,7 +76,7 @@ def test_what_is_stored_stays_where_it_is_and_is_read_once_a_pass(ops, monkeypat
     assert 100 * TOKEN_BYTES <= cache.host_bytes / 2 < 120 * TOKEN_BYTES
 
 
-def test_buffers_follow_the_text_and_steps_over_a_small_one_need_none(ops):
+def test_buffers_follow_the_text_and_decoding_needs_none(ops):
     model, ids = ours(ops), IDS.repeat(1, 4)
     cache, logits, sizes = ops.hf.OffloadedCache(model.config), [], []
     for chunk in ids.split([60, 1, 1, 537, 1], 1):
@@ -84,33 +84,6 @@ def test_buffers_follow_the_text_and_steps_over_a_small_one_need_none(ops):
         sizes.append(cache.link.stager and cache.link.stager.chunk_bytes // TOKEN_BYTES)
     assert sizes == [64, None, None, 1024, None]
     torch.testing.assert_close(torch.cat(logits, 1), model(ids).logits, rtol=5e-4, atol=5e-4)
-
-
-@pytest.mark.parametrize("kv_format", [None, "fp8", "int4"])
-@pytest.mark.parametrize("budget", [0, SOME])
-def test_steps_over_a_large_layer_are_staged(ops, monkeypatch, kv_format, budget):
-    model, ids = ours(ops), IDS.repeat(1, 4)
-    mask = (torch.arange(600) >= torch.tensor([[0], [61], [149]])).to(BEST).long()
-
-    def read():
-        cache = ops.hf.OffloadedCache(model.config, budget, workspace=1_100_000, kv_format=kv_format)
-        logits, is_staged = [], []
-        for count in 400, 1, 2, -5, 1, 150, 1, 1:
-            if count < 0:
-                cache.crop(count)
-                continue
-            end = cache.get_seq_length() + count
-            logits.append(model(ids[:, end - count : end], mask[:, :end], **{CACHE: cache}).logits[:, -1])
-            is_staged.append(cache.link.stager is not None)
-        return logits, is_staged
-
-    expected, is_staged = read()
-    assert not is_staged[-1]
-    monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._engine.stores.host"), "MOST_DIRECT_BYTES", 0)
-    logits, is_staged = read()
-    assert all(is_staged[1:]) == (kv_format != "int4")
-    tolerance = 0.02 if kv_format else 5e-4
-    torch.testing.assert_close(logits, expected, rtol=tolerance, atol=tolerance)
 
 
 def test_copy_crop_and_reset(ops):

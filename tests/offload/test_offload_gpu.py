@@ -100,14 +100,8 @@ def test_a_call_that_raises_halfway_leaves_nothing_behind(ops, stall, monkeypatc
     assert (mean(ops, v + 1) == 6).all() and not any(x.any() for x in neighbours)
 
 
-@pytest.fixture(params=["direct steps", "staged steps"])
-def both_kinds_of_step(request, ops, monkeypatch):
-    if request.param == "staged steps":
-        monkeypatch.setattr(importlib.import_module(f"{ops.__name__}._engine.stores.host"), "MOST_DIRECT_BYTES", 0)
-
-
 @pytest.mark.parametrize("cache_budget", [0, 40_000])
-def test_the_cache_under_a_stall(ops, stall, stall_each_launch, both_kinds_of_step, cache_budget):
+def test_the_cache_under_a_stall(ops, stall, stall_each_launch, cache_budget):
     model = models.tiny("llama", GPU)
     ids = torch.randint(1, models.VOCABULARY, (2, 700), generator=torch.Generator().manual_seed(0)).to(GPU)
     expected = model(ids).logits
@@ -158,7 +152,7 @@ def test_blocks_of_several_sizes_reserve_no_more_than_the_budget(ops):
     assert torch.cuda.memory_reserved() - before <= 2**30 and (out == 1).all()
 
 
-def test_the_cache_stays_within_its_workspace_over_two_turns(ops, both_kinds_of_step):
+def test_the_cache_stays_within_its_workspace_over_two_turns(ops):
     config, workspace = models.transformers.LlamaConfig(num_hidden_layers=1, num_key_value_heads=8), 2**27
     config._attn_implementation = ops.hf.register()
     cache = ops.hf.OffloadedCache(config, workspace=workspace)

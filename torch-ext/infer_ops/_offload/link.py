@@ -9,21 +9,15 @@ from .staging import Stager
 
 
 class Link:
-    """The buffers are made when they are first needed. A prompt and a decode step divide the workspace differently."""
+    """The buffers are made when a prompt first needs them, and go when it has been read."""
 
     def __init__(self, workspace: int) -> None:
         self.workspace = workspace
         self.stager: Stager | None = None
-        self.is_decoding = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the cache starts without buffers."""
         return Link, (self.workspace,)
-
-    def switch(self, is_decoding: bool) -> None:
-        if is_decoding != self.is_decoding:
-            self.release()
-            self.is_decoding = is_decoding
 
     def stager_for(self, device: torch.device, chunk_bytes: int) -> Stager:
         if self.stager is not None and (self.stager.device != device or self.stager.chunk_bytes < chunk_bytes):

@@ -1,7 +1,6 @@
 """A layer of a padded batch that keeps its first tokens on the model's device, and the rest in host memory.
 
-A few queries read the host's memory directly. For many, its tokens are staged: copied to the device in chunks. So are
-those of a large layer, since the next layer's can then be copied while the rest of this one runs.
+A few queries read the host's memory directly. For many, its tokens are staged: copied to the device in chunks.
 """
 
 import torch
@@ -18,7 +17,6 @@ from .host_contents import Contents, Limits, SealedContents, TokenContents
 from .visibility import Visibility
 
 MOST_DIRECT_ROWS = 64  # queries times the heads of a group. More take several tiles, and each would read all the keys
-MOST_DIRECT_BYTES = 3 * 2**25  # of a layer or the workspace. Fewer cross the link sooner than Python can stage them
 
 
 class Ring:
@@ -83,14 +81,14 @@ class HostLayer(BatchLayer):
         contents = self._contents_for(inputs)
         call.kv.k_factor, call.kv.v_factor = contents.scales
 
-        link = self._ring.link
-        link.switch(is_decoding=q.shape[1] * call.group <= MOST_DIRECT_ROWS)
-        is_small = min(contents.bytes_on_host, link.workspace) <= MOST_DIRECT_BYTES
-        is_direct = link.is_decoding and is_small and pinned.can_map(q.device)
+        is_direct = pinned.can_map(q.device) and q.shape[1] * call.group <= MOST_DIRECT_ROWS
         segments = [*contents.segments(is_direct), stream.Segment([(k, v)], on_host=False, is_scaled=False)]
+        link = self._ring.link
+        if is_direct:
+            link.release()
         self._is_copying = True
         is_staged = any(segment.on_host for segment in segments)
-        stream.attend(call, segments, contents.sizes(link), contents.stager(link) if is_staged else None)
+        stream.attend(call, segments, contents.sizes, contents.stager(link) if is_staged else None)
         following = self._ring.contents[(self._number + 1) % len(self._ring.contents)]
         if not is_direct and following is not None and following is not contents:
             following.prefetch(link)

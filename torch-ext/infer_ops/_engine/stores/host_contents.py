@@ -1,6 +1,5 @@
 """What a host layer holds in each format, once it has seen the shape of its keys and values."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -52,12 +51,10 @@ class Contents(ABC):
         if kv_format is not PLAIN:
             per_query *= 2
         per_key = key_bytes(k, v)
-        choose = functools.partial(plan.choose, "workspace", limits.workspace, len(k), all_rows=True)
-        self._decoding_sizes = choose(plan.TILE, UNBOUNDED, per_query, per_key)
-        sizes = choose(UNBOUNDED, UNBOUNDED, per_query, per_key)
-        if kv_format is not PLAIN:
-            sizes = sizes._replace(expand_bytes=sizes.rows * sizes.keys * per_key)
-        self._prompt_sizes = sizes
+        sizes = plan.choose(
+            "workspace", limits.workspace, len(k), UNBOUNDED, UNBOUNDED, per_query, per_key, all_rows=True
+        )
+        self.sizes = sizes if kv_format is PLAIN else sizes._replace(expand_bytes=sizes.rows * sizes.keys * per_key)
 
     @property
     @abstractmethod
@@ -66,12 +63,6 @@ class Contents(ABC):
     @property
     def device_bytes(self) -> int:
         return self.tensors.device_bytes
-
-    @property
-    def bytes_on_host(self) -> int:
-        """Of the tokens that are there, without the room for more."""
-        _, on_host = self.tensors.split(self.tokens // self.page_size)
-        return on_host * self.tensors.host.token_bytes
 
     @abstractmethod
     def segments(self, is_direct: bool) -> list[Segment]:
@@ -93,19 +84,15 @@ class Contents(ABC):
     @abstractmethod
     def restore(self, tensors: dict[str, Tensor], tokens: int) -> None: ...
 
-    def sizes(self, link: Link) -> plan.Plan:
-        return self._decoding_sizes if link.is_decoding else self._prompt_sizes
-
     def stager(self, link: Link) -> Stager:
         host = self.tensors.host
-        keys = min(self.sizes(link).keys, power_of_two(self.tensors.split(self.tokens)[1]))
+        keys = min(self.sizes.keys, power_of_two(self.tensors.split(self.tokens)[1]))
         return link.stager_for(host.device, keys * host.token_bytes)
 
     def prefetch(self, link: Link) -> None:
-        sizes = self.sizes(link)
         for segment in self.segments(is_direct=False):
             if segment.on_host:
-                steps = stream.steps([segment], slice(0, sizes.rows), 0, segment.tokens, sizes.keys)
+                steps = stream.steps([segment], slice(0, self.sizes.rows), 0, segment.tokens, self.sizes.keys)
                 self.stager(link).prefetch(step.chunk for step in steps)
 
     def _places(self) -> Iterator[Place]:
@@ -121,7 +108,7 @@ class Contents(ABC):
             yield Place(host.mapped(), on_device, on_host)
             return
         first = on_device
-        most = max(self._prompt_sizes.keys // self.page_size, 1)
+        most = max(self.sizes.keys // self.page_size, 1)
         for piece in host.pieces(on_host):
             for run in zip(*(tensor.split(most, 1) for tensor in piece), strict=True):
                 yield Place(list(run), first, run[0].shape[1])
