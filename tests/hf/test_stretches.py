@@ -180,7 +180,7 @@ def test_many_evictions_in_4_bits_keep_the_right_tokens_and_add_little_error(ops
         stored = []
         for cache in plain, small:
             model(part, **{CACHE: cache})
-            stored.append(torch.cat(cache._store.layers[0].pages.read(0, slice(None), 140), 3))
+            stored.append(torch.cat(cache._store.layers[0].pages.read(0, 140), 3))
         assert torch.equal(small.kept_positions(0), plain.kept_positions(0))
         errors.append((stored[1] - stored[0]).norm() / stored[0].norm())
     assert errors[0] < 0.15 and errors[1] < 1.2 * errors[0]

@@ -94,7 +94,7 @@ def select(call: Selection) -> None:
     programs = batch * heads * blocks
     digits = top_k.DIGITS.value
     passes = top_k.PASSES.value
-    state = {
+    state: dict[str, Any] = {
         "ranks": call.lengths.new_empty(programs * top_k.BLOCK.value),
         "histograms": call.lengths.new_zeros(batch * heads * passes * digits),
         "lengths": call.lengths,
@@ -124,9 +124,11 @@ def select(call: Selection) -> None:
         protect_first=call.protect_first,
         protect_last=call.protect_last,
     )
+    # These kernels take only int32, and compile anew for no size or address that can differ between calls.
+    state["tallies"] = tallies
     for byte in range(1, passes):
-        driver.launch(top_k.refine, programs, device, **state, tallies=tallies, PASS=byte)
-    driver.launch(top_k.emit, programs, device, **state, tallies=tallies, positions=call.positions, keep=keep)
+        driver.launch(top_k.refine, programs, device, variant=byte, **state, PASS=byte)
+    driver.launch(top_k.emit, programs, device, variant=passes, **state, positions=call.positions, keep=keep)
 
 
 def compact(call: Compaction) -> None:

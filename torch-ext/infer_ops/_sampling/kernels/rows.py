@@ -154,7 +154,8 @@ def weight(logit: tl.tensor, top: tl.tensor, row: Row, SPEC: tl.constexpr) -> tl
         lift = tl.where(top < 1e-30, 1e20, 1.0)  # so that the reciprocal stays finite
         result = tl.where(logit == top, 1.0, tl.maximum(logit, 0.0) * lift * (1 / tl.maximum(top * lift, 1e-37)))
     else:
-        result = tl.exp2(tl.where(logit == top, 0.0, logit - top) * row.gain)
+        gap = logit - top  # NaN if both are infinite
+        result = tl.exp2(tl.where(gap < 0, gap, 0.0) * row.gain)
     return result
 
 
