@@ -124,7 +124,7 @@ def select(call: Selection) -> None:
         protect_first=call.protect_first,
         protect_last=call.protect_last,
     )
-    # These kernels take only int32, and compile anew for no size or address that can differ between calls.
+    # Only PASS makes Triton compile `refine` anew, and nothing does for `emit`, so any constant serves as its variant.
     state["tallies"] = tallies
     for byte in range(1, passes):
         driver.launch(top_k.refine, programs, device, variant=byte, **state, PASS=byte)

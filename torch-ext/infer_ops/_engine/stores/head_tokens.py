@@ -1,7 +1,7 @@
 """Compressed KV in a format that stores each token by itself, so that an eviction only moves tokens.
 
-To undo a pass, it keeps a copy of the tokens that the pass evicts. An eviction must not sync, since the host would then
-fall behind the GPU.
+To undo a pass, it keeps a copy of the tokens that the pass evicts. Making that copy must not sync, or the GPU would
+wait for Python at each eviction.
 """
 
 import dataclasses
@@ -166,11 +166,10 @@ class TokenPages(HeadPages):
         return [check.as_words(pool).flatten(0, 2) for pool in self.pools]
 
     def _held_slots(self) -> Tensor:
-        slots = self.layout.slots
-        return slots[self._count(slots.shape[2]) < self.lengths]
+        return self.layout.slots[self._is_held(slice(None))]
 
-    def _is_held(self, row: int) -> Tensor:
-        return self._count(self.layout.slots.shape[2]) < self.lengths[row]
+    def _is_held(self, rows: int | slice) -> Tensor:
+        return self._count(self.layout.slots.shape[2]) < self.lengths[rows]
 
     def _copy(self, row: int, is_chosen: Tensor, count: int) -> Tokens:
         """`is_chosen [Hkv, n]` marks `count` of the row's places."""

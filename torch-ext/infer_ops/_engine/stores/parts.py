@@ -51,9 +51,10 @@ def to_heads(states: Tensor, kv_heads: int) -> Tensor:
 
 
 def from_heads(states: Tensor, kv_heads: int) -> Tensor:
-    sequences, tokens, group, dim = states.shape
+    """The inverse of `to_heads`. It also takes an LSE, which has no `D`."""
+    sequences, tokens, group, *dim = states.shape
     if tokens == 1:
-        return states.reshape(sequences // kv_heads, 1, kv_heads * group, dim)
+        return states.reshape(sequences // kv_heads, 1, kv_heads * group, *dim)
     return states.unflatten(0, (-1, kv_heads)).transpose(1, 2).flatten(2, 3)
 
 
@@ -114,5 +115,5 @@ def _over_part(q: Tensor, v_dim: int, part: Part, scoring: Scoring) -> Result:
     lse = call.outputs.lse
     assert lse is not None
     if part.by_head:
-        return from_heads(out, kv_heads), from_heads(lse[..., None], kv_heads)[..., 0].contiguous()
+        return from_heads(out, kv_heads), from_heads(lse, kv_heads).contiguous()
     return out, lse

@@ -8,6 +8,6 @@ that summary, and reads again only the parts of a row that can matter. The files
 - Top-k, top-p and min-p together come down to one threshold on the logits, with a rule for ties: the *cut*.
 - A group is *active* if its peak reaches some bound, so that it may hold tokens above the cut.
 
-Most of a row's instructions run once, at about 2 ns each. The compiler moves work out of loops even from branches that
-are seldom taken, so the long ones of those are functions with `noinline`.
+Long branches that are seldom taken are functions with `noinline`. Otherwise the compiler moves their work out of the
+loops around them, and every row pays for it.
 """
