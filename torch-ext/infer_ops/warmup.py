@@ -98,14 +98,14 @@ def warmup(
         calls = _dense_calls(layer, options)
     else:
         calls = itertools.chain(_paged_calls(layer, page_size, options), _write_calls(layer, page_size, scales))
+    first_call = next(calls)  # checks the arguments, before anything is compiled
     if vocab_size is not None:
-        calls = itertools.chain(calls, _sample_calls(like, vocab_size, logits_dtype or dtype))
+        calls = itertools.chain(_sample_calls(like, vocab_size, logits_dtype or dtype), calls)
 
     with torch.no_grad(), torch.random.fork_rng([like.device] if like.is_cuda else []):
         if dispatch.uses_triton(like):
-            precompile(calls, like.device)
+            precompile(itertools.chain([first_call], calls), like.device)
         else:
-            first_call = next(calls)
             first_call()
 
 
@@ -193,9 +193,10 @@ def _write_calls(layer: _Layer, page_size: int, scales: dict[str, Any]) -> Calls
 
 
 def _sample_calls(like: Tensor, vocab_size: int, dtype: torch.dtype) -> Calls:
+    """Those with filters come first: no other kernel takes as long to compile."""
     many_rows = ceil_div(STREAMED_FROM_BYTES // 2, vocab_size) + 2
     logits = like.new_empty(many_rows, vocab_size, dtype=dtype)
     for rows in logits[:2], logits:
         ones = rows.new_ones(len(rows), dtype=torch.float32)
-        for options in (0.0,), (1.0,), (1.0, 50), (ones, ones.int(), ones, ones):
+        for options in (ones, ones.int(), ones, ones), (1.0, 50), (1.0,), (0.0,):
             yield functools.partial(sample, rows, *options)

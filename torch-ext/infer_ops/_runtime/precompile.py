@@ -1,4 +1,4 @@
-"""Compiles the kernels that some calls would launch, on all cores, without running them."""
+"""Compiles the kernels that some calls would launch, several at a time, without running them."""
 
 import concurrent.futures
 import contextlib
@@ -10,10 +10,12 @@ import torch
 
 from . import driver, private
 
-MAX_THREADS = 16
+# About a sixth of a compilation runs in Python, one thread at a time. More threads would only delay the longest ones.
+MAX_THREADS = 6
 
 
 def precompile(calls: Iterable[Callable[[], object]], device: torch.device) -> None:
+    """The calls whose kernels take longest to compile should come first."""
     if device.type != "cuda":  # the interpreter has nothing to compile, but the calls still check their arguments
         list(_dry_launches(calls))
         return
@@ -23,9 +25,11 @@ def precompile(calls: Iterable[Callable[[], object]], device: torch.device) -> N
     with torch.cuda.device(device), concurrent.futures.ThreadPoolExecutor(threads) as pool:
         with AsyncCompileMode(pool):
             pending = [launch.kernel.run(grid=(1,), warmup=True, **launch.arguments) for launch in _dry_launches(calls)]
-        compiled = [_when_compiled(kernel) for kernel in pending]
-        distinct = {id(kernel): kernel for kernel in compiled}.values()
-        list(pool.map(lambda kernel: _load(kernel, device), distinct))
+            distinct = {id(kernel): kernel for kernel in pending}.values()
+            # The last kernels are quick to compile, and load while the first ones are still at it.
+            loads = [pool.submit(_load, _when_compiled(kernel), device) for kernel in reversed(distinct)]
+        for load in loads:
+            load.result()
 
 
 def _dry_launches(calls: Iterable[Callable[[], object]]) -> Iterator[driver.Launch]:
