@@ -65,6 +65,18 @@ def test_a_starter_runs_a_compiled_kernel(ops, private):
     assert cache.sum((1, 2)).tolist() == [0, 0, 16, 0]
 
 
+@pytest.mark.gpu
+def test_launches_share_a_variant_if_they_share_a_compiled_kernel(ops, private):
+    driver = importlib.import_module(f"{ops.__name__}._runtime.driver")
+    with driver.record() as tape:
+        for rows, dtype in (2, torch.float32), (3, torch.float32), (2, torch.float16):
+            ops.sample(torch.zeros(rows, 4096, dtype=dtype, device="cuda"), 0.0)
+    variants = [private.variant(each.kernel, each.arguments, torch.cuda.current_device()) for each in tape.launches]
+    compiled = [id(each.compiled) for each in tape.launches]
+    pairs = set(zip(variants, compiled, strict=True))
+    assert len(pairs) == len(set(variants)) == len(set(compiled)) < len(tape.launches)
+
+
 def test_a_kernel_that_is_started_directly_outlives_tritons_cache(private):
     pytest.importorskip("triton")
     compiled = type("Compiled", (), {"run": print, "function": 0, "packed_metadata": ()})()

@@ -24,10 +24,10 @@ def precompile(calls: Iterable[Callable[[], object]], device: torch.device) -> N
     threads = min(os.cpu_count() or 1, MAX_THREADS)
     with torch.cuda.device(device), concurrent.futures.ThreadPoolExecutor(threads) as pool:
         with AsyncCompileMode(pool):
-            pending = [launch.kernel.run(grid=(1,), warmup=True, **launch.arguments) for launch in _dry_launches(calls)]
-            distinct = {id(kernel): kernel for kernel in pending}.values()
+            launches = _one_of_each_variant(_dry_launches(calls), device.index)
+            pending = [launch.kernel.run(grid=(1,), warmup=True, **launch.arguments) for launch in launches]
             # The last kernels are quick to compile, and load while the first ones are still at it.
-            loads = [pool.submit(_load, _when_compiled(kernel), device) for kernel in reversed(distinct)]
+            loads = [pool.submit(_load, _when_compiled(kernel), device) for kernel in reversed(pending)]
         for load in loads:
             load.result()
 
@@ -37,6 +37,16 @@ def _dry_launches(calls: Iterable[Callable[[], object]]) -> Iterator[driver.Laun
         with driver.record(dry=True) as tape:
             call()
         yield from tape.launches
+
+
+def _one_of_each_variant(launches: Iterable[driver.Launch], gpu: int) -> Iterator[driver.Launch]:
+    """Triton 3.6 is slow to recognise a kernel that it is still compiling."""
+    seen = set()
+    for launch in launches:
+        variant = private.variant(launch.kernel, launch.arguments, gpu)
+        if variant not in seen:
+            seen.add(variant)
+            yield launch
 
 
 def _when_compiled(kernel: Any) -> Any:

@@ -5,7 +5,7 @@ Each is here because its public equivalent takes microseconds that a decode step
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,13 @@ def starter(compiled: Any) -> Starter:
 def load(compiled: Any) -> None:
     """Builds a compiled kernel's launcher, which may take a C compiler, and loads the kernel onto the current GPU."""
     _ = compiled.run
+
+
+def variant(kernel: Any, arguments: dict[str, Any], gpu: int) -> Hashable:
+    """Is equal for two launches if Triton compiles one kernel for both."""
+    bind = kernel.device_caches[gpu][-1]
+    _, specialisation, options = bind(**arguments)
+    return kernel.fn, tuple(specialisation), str(options)
 
 
 def awaits_hash(value: Any) -> bool:
