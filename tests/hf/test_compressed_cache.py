@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch
 import models
 import reference
 from models import CACHE, transformers
+from syncs import counting_syncs
 
 BEST = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = torch.randint(1, models.VOCABULARY, (3, 120), generator=torch.Generator().manual_seed(0)).to(BEST)
@@ -151,14 +151,9 @@ def test_evictions_do_not_sync(ops, tokens):
     def syncs(budget):
         cache = ops.hf.CompressedCache(model.config, budget, chunk_size=CHUNK)
         feed(model, cache, IDS[:, :40], 40)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                model(IDS[:, 40 : 40 + tokens], **{CACHE: cache}).logits.sum().item()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(each.message) for each in caught)
+        with counting_syncs() as count:
+            model(IDS[:, 40 : 40 + tokens], **{CACHE: cache}).logits.sum().item()
+        return count()
 
     assert syncs(BUDGET) == syncs(1000) > 0
 

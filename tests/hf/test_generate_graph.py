@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import warnings
 from unittest import mock
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 
 import models
 from generation import KINDS, alone, engine, prompts, run, speculation, text
+from syncs import counting_syncs
 
 EVERYTHING = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "eos_token_id": 5, "min_new_tokens": 9}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
@@ -165,16 +165,9 @@ def test_memory_goes_with_the_model(ops):
 def test_a_step_waits_for_nothing_but_its_tokens(ops, options):
     """It waits for those with an event, which torch does not count as a sync."""
     model, syncs = models.tiny("llama", "cuda"), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        streamer = mock.Mock(
-            put=lambda _: syncs.append(sum("called a synchronizing" in str(x.message) for x in caught))
-        )
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            out = run(ops, model, prompts("cuda"), max_new_tokens=24, streamer=streamer, **options)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    with counting_syncs() as count:
+        streamer = mock.Mock(put=lambda _: syncs.append(count()))
+        out = run(ops, model, prompts("cuda"), max_new_tokens=24, streamer=streamer, **options)
     assert out.stats.replays and syncs[-1] == syncs[1] > 0
 
 
