@@ -70,7 +70,7 @@ def wrappers(ops: Any) -> str:
     ours = [
         prepare(ops.compat.flashinfer, batch, workspace) for (_, prepare, _), batch in zip(ROWS, batches, strict=True)
     ]
-    # On all cores. One by one, compiling would take most of the page's time.
+    # One by one, compiling would take most of the page's time.
     precompile = importlib.import_module(f"{ops.__name__}._runtime.precompile").precompile
     precompile([functools.partial(_step, *step, 1) for step in ours], workspace.device)
     rows = []

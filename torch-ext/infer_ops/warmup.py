@@ -98,7 +98,7 @@ def warmup(
         calls = _dense_calls(layer, options)
     else:
         calls = itertools.chain(_paged_calls(layer, page_size, options), _write_calls(layer, page_size, scales))
-    first_call = next(calls)  # checks the arguments, before anything is compiled
+    first_call = next(calls)  # stays first, so that bad arguments raise before anything is compiled
     if vocab_size is not None:
         calls = itertools.chain(_sample_calls(like, vocab_size, logits_dtype or dtype), calls)
 

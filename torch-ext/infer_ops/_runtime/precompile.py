@@ -10,7 +10,7 @@ import torch
 
 from . import driver, private
 
-# About a sixth of a compilation runs in Python, one thread at a time. More threads would only delay the longest ones.
+# About a sixth of a compilation holds the GIL. More threads would only compete for it, and delay the slowest kernels.
 MAX_THREADS = 6
 
 
@@ -26,7 +26,7 @@ def precompile(calls: Iterable[Callable[[], object]], device: torch.device) -> N
         with AsyncCompileMode(pool):
             launches = _one_of_each_variant(_dry_launches(calls), device.index)
             pending = [launch.kernel.run(grid=(1,), warmup=True, **launch.arguments) for launch in launches]
-            # The last kernels are quick to compile, and load while the first ones are still at it.
+            # The last kernels are quick to compile, so they load while the first ones still compile.
             loads = [pool.submit(_load, _when_compiled(kernel), device) for kernel in reversed(pending)]
         for load in loads:
             load.result()
